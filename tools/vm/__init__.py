@@ -1,0 +1,25 @@
+"""QEMU guests that run the project's modules. Works inside scripts/buildenv.
+
+with build_image("debug") as image, Guest(image, Machine(cpus=2)) as guest:
+    guest.run("modprobe ipoib_rs")
+    guest.check_log()
+"""
+
+from .errors import CommandError, GuestTimeoutError, KernelError, VmError
+from .guest import Guest, Job, Result
+from .image import CHECKOUT, Image, build_image
+from .machine import Machine
+
+__all__ = [
+    "CHECKOUT",
+    "CommandError",
+    "Guest",
+    "GuestTimeoutError",
+    "Image",
+    "Job",
+    "KernelError",
+    "Machine",
+    "Result",
+    "VmError",
+    "build_image",
+]
