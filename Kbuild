@@ -1,0 +1,37 @@
+# SPDX-License-Identifier: GPL-2.0
+
+# Library crates, each after those it imports. Kbuild has no notion of one, so every module
+# links its own copy and stands alone.
+crates := sys support sendring netdev rdma
+libraries := rust/sys/inlines.o $(crates:%=rust/%/lib.o)
+
+obj-m += ipoib_rs.o
+ipoib_rs-y := rust/ipoib/ipoib.o $(libraries)
+
+ifeq ($(CONFIG_KUNIT),y)
+obj-m += ipoib_rs_kunit.o
+ipoib_rs_kunit-y := tests-kunit/suites.o $(libraries)
+endif
+
+# $(call imports,OBJECT,CRATES)
+define imports
+$(obj)/$1: $(2:%=$(obj)/rust/%/lib.o)
+RUSTFLAGS_$1 += $(foreach crate,$2,-L $(obj)/rust/$(crate) --extern $(crate))
+endef
+
+# $(call library,CRATE,CRATES IT IMPORTS)
+define library
+$(call imports,rust/$1/lib.o,$2)
+RUSTFLAGS_rust/$1/lib.o += --crate-name $1 --emit=metadata=$(obj)/rust/$1/lib$1.rmeta
+$(obj)/rust/$1/lib.o: private modfile := $1
+endef
+
+$(eval $(call library,sys))
+$(eval $(call library,sendring))
+$(eval $(call library,support,sys))
+$(eval $(call library,netdev,sys support))
+$(eval $(call library,rdma,sys support sendring netdev))
+$(eval $(call imports,rust/ipoib/ipoib.o,$(crates)))
+$(eval $(call imports,tests-kunit/suites.o,$(crates)))
+
+include $(src)/rust/sys/bindgen.mk

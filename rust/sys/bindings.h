@@ -1,0 +1,54 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/*
+ * What bindgen reads. It cannot see function-like macros or constants that need
+ * evaluating, so those get a stand-in here, named rs_* or RS_*.
+ */
+
+#include <linux/ethtool.h>
+#include <linux/hrtimer.h>
+#include <linux/if_arp.h>
+#include <linux/if_vlan.h>
+#include <linux/igmp.h>
+#include <linux/inetdevice.h>
+#include <linux/netdevice.h>
+#include <linux/rtnetlink.h>
+#include <linux/sched/mm.h>
+#include <linux/workqueue.h>
+#include <net/dst.h>
+#include <net/page_pool/helpers.h>
+#include <rdma/ib_addr.h>
+#include <rdma/ib_cache.h>
+#include <rdma/ib_verbs.h>
+
+static const netdev_features_t RS_NETIF_F_SG = NETIF_F_SG;
+static const netdev_features_t RS_NETIF_F_HIGHDMA = NETIF_F_HIGHDMA;
+static const netdev_features_t RS_NETIF_F_VLAN_CHALLENGED = NETIF_F_VLAN_CHALLENGED;
+static const u32 RS_ETHTOOL_COALESCE_TX_MAX_FRAMES = ETHTOOL_COALESCE_TX_MAX_FRAMES;
+static const unsigned int RS_PP_FLAGS_DMA = PP_FLAG_DMA_MAP | PP_FLAG_DMA_SYNC_DEV;
+
+static inline struct workqueue_struct *rs_alloc_ordered_workqueue(const char *name)
+{
+	return alloc_ordered_workqueue("%s", 0, name);
+}
+
+static inline void rs_init_delayed_work(struct delayed_work *work, work_func_t func)
+{
+	INIT_DELAYED_WORK(work, func);
+}
+
+static inline void *rs_page_address(const struct page *page)
+{
+	return page_address(page);
+}
+
+static inline struct net_device *rs_alloc_netdev(int priv_size, const char *name,
+						 void (*setup)(struct net_device *))
+{
+	return alloc_netdev(priv_size, name, NET_NAME_UNKNOWN, setup);
+}
+
+static inline void rs_netdev_printk(const char *level, const struct net_device *dev,
+				    const void *rust_arguments)
+{
+	_printk("%s%s: %pA\n", level, netdev_name(dev), rust_arguments);
+}
