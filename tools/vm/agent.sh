@@ -11,7 +11,8 @@ port() {
 	local file name
 	while :; do
 		for file in /sys/class/virtio-ports/*/name; do
-			read -r name <"$file" && [[ $name == "$1" ]] || continue
+			read -r name <"$file" || continue
+			[[ $name == "$1" ]] || continue
 			file=${file%/name}
 			echo "/dev/${file##*/}"
 			return

@@ -75,7 +75,7 @@ def _processors(machine: Machine) -> list[str]:
 
 def _link(socket: Path, held: ExitStack) -> list[str]:
     """Whichever guest takes the lock listens, so the two may start in any order."""
-    lock = held.enter_context(Path(f"{socket}.lock").open("w"))
+    lock = held.enter_context(open(f"{socket}.lock", "w"))  # noqa: SIM115 (`held` closes it)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         role, number = "server=on", 1
