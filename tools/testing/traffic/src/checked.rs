@@ -1,0 +1,225 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Traffic in which every byte must arrive, unchanged and in order.
+
+use crate::namespace::within;
+use anyhow::{ensure, Context, Result};
+use clap::Args;
+use nix::net::if_::if_nametoindex;
+use rand::{rngs::SmallRng, RngCore, SeedableRng};
+use socket2::{Domain, InterfaceIndexOrAddress, SockRef, Socket, Type};
+use std::io::{Read, Write};
+use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::time::Duration;
+use std::{iter, thread};
+
+/// How long to wait before calling something lost.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+const GROUP_PORT: u16 = 5000;
+const KIB: usize = 1024;
+
+/// Pseudo-random bytes, which differ for each `seed`.
+fn payload(seed: usize, size: usize) -> Vec<u8> {
+    let mut bytes = vec![0; size];
+    SmallRng::seed_from_u64(seed as u64).fill_bytes(&mut bytes);
+    bytes
+}
+
+/// An unbound UDP socket that can send to `address`.
+pub fn udp_socket_for(address: IpAddr) -> Result<UdpSocket> {
+    let domain = Domain::for_address(SocketAddr::new(address, 0));
+    Ok(Socket::new(domain, Type::DGRAM, None)?.into())
+}
+
+/// Receives one datagram, which must be `expected`, and returns its sender.
+fn expect_datagram(socket: &UdpSocket, expected: &[u8]) -> Result<SocketAddr> {
+    let size = expected.len();
+    let mut buffer = vec![0; size + 1];
+    socket.set_read_timeout(Some(PATIENCE))?;
+    let (received, sender) = socket
+        .recv_from(&mut buffer)
+        .with_context(|| format!("a datagram of {size} bytes was lost"))?;
+    ensure!(
+        buffer[..received] == *expected,
+        "a datagram of {size} bytes arrived changed, or out of turn"
+    );
+    Ok(sender)
+}
+
+#[derive(Args)]
+pub struct Tcp {
+    /// The other end's namespace.
+    peer: String,
+    /// The other end's address.
+    address: IpAddr,
+    /// How much to send each way.
+    #[arg(long)]
+    kib: usize,
+}
+
+impl Tcp {
+    const BLOCK_KIB: usize = 64;
+
+    pub fn run(&self) -> Result<()> {
+        let listener = within(&self.peer, || Ok(TcpListener::bind((self.address, 0))?))?;
+        let near = TcpStream::connect_timeout(&listener.local_addr()?, PATIENCE)?;
+        let (far, _) = listener.accept()?;
+        thread::scope(|scope| {
+            [
+                scope.spawn(|| self.receive(&far, 0)),
+                scope.spawn(|| self.receive(&near, self.kib)),
+                scope.spawn(|| self.send(&near, 0)),
+                scope.spawn(|| self.send(&far, self.kib)),
+            ]
+            .into_iter()
+            .try_for_each(|thread| thread.join().expect("a thread panicked"))
+        })
+    }
+
+    fn blocks(&self, seed: usize) -> impl Iterator<Item = Vec<u8>> + '_ {
+        (0..self.kib)
+            .step_by(Self::BLOCK_KIB)
+            .map(move |at| payload(seed + at, Self::BLOCK_KIB.min(self.kib - at) * KIB))
+    }
+
+    fn send(&self, mut stream: &TcpStream, seed: usize) -> Result<()> {
+        stream.set_write_timeout(Some(PATIENCE))?;
+        self.blocks(seed)
+            .try_for_each(|block| stream.write_all(&block))
+            .context("the stream stalled")
+    }
+
+    fn receive(&self, mut stream: &TcpStream, seed: usize) -> Result<()> {
+        stream.set_read_timeout(Some(PATIENCE))?;
+        for (number, expected) in self.blocks(seed).enumerate() {
+            let mut block = vec![0; expected.len()];
+            stream
+                .read_exact(&mut block)
+                .with_context(|| format!("block {number} did not arrive"))?;
+            ensure!(block == expected, "block {number} arrived changed");
+        }
+        Ok(())
+    }
+}
+
+#[derive(Args)]
+struct Datagrams {
+    /// The size of each datagram.
+    #[arg(long, required = true, value_delimiter = ',')]
+    sizes: Vec<usize>,
+    /// How often to go through the sizes.
+    #[arg(long, default_value_t = 1)]
+    rounds: usize,
+}
+
+impl Datagrams {
+    fn payloads(&self) -> impl Iterator<Item = Vec<u8>> + '_ {
+        iter::repeat_n(&self.sizes, self.rounds)
+            .flatten()
+            .enumerate()
+            .map(|(seed, &size)| payload(seed, size))
+    }
+}
+
+#[derive(Args)]
+pub struct Udp {
+    /// The other end's namespace.
+    peer: String,
+    /// The other end's address.
+    address: IpAddr,
+    #[command(flatten)]
+    datagrams: Datagrams,
+    /// Send nothing back.
+    #[arg(long)]
+    one_way: bool,
+}
+
+impl Udp {
+    pub fn run(&self) -> Result<()> {
+        let far = within(&self.peer, || Ok(UdpSocket::bind((self.address, 0))?))?;
+        let near = udp_socket_for(self.address)?;
+        for datagram in self.datagrams.payloads() {
+            near.send_to(&datagram, far.local_addr()?)?;
+            let sender = expect_datagram(&far, &datagram).context("on the way out")?;
+            if !self.one_way {
+                far.send_to(&datagram, sender)?;
+                expect_datagram(&near, &datagram).context("on the way back")?;
+            }
+        }
+        Ok(())
+    }
+}
+
+#[derive(Args)]
+pub struct Group {
+    /// The group's address.
+    address: IpAddr,
+    /// The namespaces that must each receive every datagram once.
+    #[arg(required = true)]
+    members: Vec<String>,
+    /// The interface's name in every namespace.
+    #[arg(long, default_value = "ib0")]
+    interface: String,
+    #[command(flatten)]
+    datagrams: Datagrams,
+}
+
+impl Group {
+    pub fn run(&self) -> Result<()> {
+        let members = self
+            .members
+            .iter()
+            .map(|name| Ok((name, within(name, || self.join())?)))
+            .collect::<Result<Vec<_>>>()?;
+        let sender = self.socket()?;
+        sender.set_broadcast(true)?;
+        for datagram in self.datagrams.payloads() {
+            sender.send_to(&datagram, (self.address, GROUP_PORT))?;
+            for (name, member) in &members {
+                expect_datagram(member, &datagram).with_context(|| format!("at {name}"))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn socket(&self) -> Result<UdpSocket> {
+        let socket = udp_socket_for(self.address)?;
+        SockRef::from(&socket).bind_device(Some(self.interface.as_bytes()))?;
+        Ok(socket)
+    }
+
+    fn join(&self) -> Result<UdpSocket> {
+        let socket = self.socket()?;
+        let options = SockRef::from(&socket);
+        let index = if_nametoindex(self.interface.as_str())?;
+        options.bind(&SocketAddr::new(self.address, GROUP_PORT).into())?;
+        match self.address {
+            IpAddr::V4(group) if group.is_multicast() => {
+                options.join_multicast_v4_n(&group, &InterfaceIndexOrAddress::Index(index))?
+            }
+            IpAddr::V4(_broadcast) => (),
+            IpAddr::V6(group) => options.join_multicast_v6(&group, index)?,
+        }
+        Ok(socket)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn deliver(sent: &[u8], expected: &[u8]) -> Result<SocketAddr> {
+        let socket = UdpSocket::bind("127.0.0.1:0")?;
+        socket.send_to(sent, socket.local_addr()?)?;
+        expect_datagram(&socket, expected)
+    }
+
+    #[test]
+    fn only_the_very_datagram_passes() {
+        let datagram = payload(1, 100);
+        assert!(deliver(&datagram, &datagram).is_ok());
+        assert!(deliver(&payload(2, 100), &datagram).is_err());
+        assert!(deliver(&datagram[..99], &datagram).is_err());
+        assert!(deliver(&datagram, &datagram[..99]).is_err());
+    }
+}
