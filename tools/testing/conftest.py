@@ -1,0 +1,129 @@
+"""The fixtures; Documentation/testing.md says which to use when."""
+
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack
+
+import pytest
+
+from vm import Guest, Machine, build_image
+
+from .harness.fabric import Fabric
+from .harness.node import Node
+from .harness.roce import SoftRoce
+from .harness.testbed import Testbed
+
+pytest_plugins = ["testing.harness.verdict"]
+
+FABRICS: dict[str, type[Fabric]] = {"roce": SoftRoce}
+TESTBED = pytest.StashKey[Testbed]()
+
+
+def _testbed(kernel: str, machine: Machine) -> Iterator[Testbed]:
+    with build_image(kernel) as image:
+        testbed = Testbed(image, machine)
+        yield testbed
+        testbed.close()
+
+
+def _lend(testbed: Testbed, request: pytest.FixtureRequest) -> Iterator[Testbed]:
+    request.node.stash[TESTBED] = testbed
+    yield testbed
+    with ExitStack() as on_failure:
+        on_failure.callback(testbed.discard)
+        testbed.end_test()
+        on_failure.pop_all()
+
+
+@pytest.fixture(scope="session")
+def debug_testbed() -> Iterator[Testbed]:
+    yield from _testbed("debug", Machine())
+
+
+@pytest.fixture(scope="module")
+def icount_testbed() -> Iterator[Testbed]:
+    yield from _testbed("stock", Machine(icount=True))
+
+
+@pytest.fixture
+def testbed(debug_testbed: Testbed, request: pytest.FixtureRequest) -> Iterator[Testbed]:
+    yield from _lend(debug_testbed, request)
+
+
+@pytest.fixture
+def timed_testbed(icount_testbed: Testbed, request: pytest.FixtureRequest) -> Iterator[Testbed]:
+    yield from _lend(icount_testbed, request)
+
+
+@pytest.fixture(params=FABRICS)
+def fabric_kind(request: pytest.FixtureRequest) -> type[Fabric]:
+    return FABRICS[request.param]
+
+
+@pytest.fixture
+def guest(testbed: Testbed) -> Guest:
+    """The debug guest, with nothing in it."""
+    return testbed.empty_guest()
+
+
+@pytest.fixture
+def fabric(testbed: Testbed, fabric_kind: type[Fabric]) -> Fabric:
+    """Each kind of fabric in turn, without nodes or the driver."""
+    return testbed.new_fabric(fabric_kind)
+
+
+@pytest.fixture
+def roce(testbed: Testbed) -> SoftRoce:
+    """As `fabric`, for what is peculiar to RoCE."""
+    return testbed.new_fabric(SoftRoce)
+
+
+@pytest.fixture
+def shared_fabric(testbed: Testbed, fabric_kind: type[Fabric]) -> Fabric:
+    """The fabric under `nodes`."""
+    return testbed.shared_fabric(fabric_kind)
+
+
+@pytest.fixture
+def nodes(shared_fabric: Fabric) -> list[Node]:
+    """Three connected nodes. Leave them as they were, except that the signal rate is anyone's."""
+    return shared_fabric.nodes
+
+
+@pytest.fixture
+def roce_nodes(testbed: Testbed) -> list[Node]:
+    """As `nodes`, for what is peculiar to RoCE."""
+    return testbed.shared_fabric(SoftRoce).nodes
+
+
+@pytest.fixture
+def timed_nodes(timed_testbed: Testbed, fabric_kind: type[Fabric]) -> list[Node]:
+    """As `nodes`, on Debian's kernel, in a guest whose clock does not feel the host's load."""
+    return timed_testbed.shared_fabric(fabric_kind).nodes
+
+
+@pytest.fixture(params=[1, 16, 128], ids="rate{}".format)
+def rate(request: pytest.FixtureRequest) -> int:
+    """Every send signaled, the default, and the size of the ring."""
+    return int(request.param)
+
+
+def pytest_collection_modifyitems(items: list[pytest.Function]) -> None:
+    """Puts the tests that can share a fabric next to each other."""
+
+    def sharing(item: pytest.Function) -> tuple[bool, bool, int]:
+        used = set(item.fixturenames)
+        kind = item.callspec.params["fabric_kind"] if "fabric_kind" in used else "roce"
+        shares = not used.isdisjoint({"shared_fabric", "roce_nodes"})
+        return "testbed" in used, shares, list(FABRICS).index(str(kind))
+
+    items.sort(key=sharing)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item,
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    if report.failed and report.when != "teardown" and (testbed := item.stash.get(TESTBED, None)):
+        report.sections.append(("kernel log", "\n".join(testbed.discard())))
+    return report

@@ -1,0 +1,1 @@
+"""Networks of IPoIB nodes in a guest."""

@@ -1,0 +1,91 @@
+"""What scripts/vm promises. A boot is slow, so each one shows several things."""
+
+import random
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from vm import CHECKOUT
+from vm.console import first_fault
+
+WARN = "echo 'WARNING: staged by a test' >/dev/kmsg"
+
+
+def vm(*arguments, feed=b"", cwd=CHECKOUT):
+    command = [CHECKOUT / "scripts/vm", *arguments]
+    return subprocess.run(command, input=feed, cwd=cwd, capture_output=True)
+
+
+def test_command_runs_as_if_it_were_local(tmp_path):
+    script = """
+        cat
+        printf '<%s>' "$PWD" "$@" >/dev/stderr
+        echo shared >file
+        touch /etc/file 2>/dev/null && exit 1
+        grep -q ipoib_rs /proc/modules && exit 2
+        sleep 1000 &
+        exit 42
+    """
+    data = random.Random(1).randbytes(300_000)
+    words = ["two words", "", "$HOME'\"*", "--share"]
+    done = vm("--share", tmp_path, "bash", "-c", script, "-", *words, feed=data, cwd=tmp_path)
+    assert done.stderr.decode() == "".join(f"<{word}>" for word in (tmp_path, *words))
+    assert done.stdout == data
+    assert done.returncode == 42
+    assert (tmp_path / "file").read_text() == "shared\n"
+
+
+def test_shell_is_the_default_and_a_warning_fails_it():
+    done = vm("--icount", feed=f"nproc\n{WARN}\n".encode())
+    assert (done.returncode, done.stdout) == (125, b"1\n")
+    assert b"WARNING: staged by a test" in done.stderr
+
+
+def test_timeout_ends_a_hang():
+    done = vm("--timeout", "1", "sleep", "1000")
+    assert done.returncode == 124
+    assert b"timed out" in done.stderr
+    assert b"Show Blocked State" in done.stderr
+
+
+def test_two_guests_talk_and_one_crashes(tmp_path):
+    def linked(number, script, *options):
+        join = f"ip address add 192.0.2.{number}/24 dev eth0; ip link set eth0 up"
+        return vm("--link", tmp_path / "wire", *options, "bash", "-ec", f"{join}; {script}")
+
+    listen = f"touch /etc/file; nproc; {WARN}; socat -u TCP-LISTEN:5000 -"
+    options = "--writable-root", "--cpus", "3", "--expect-warning", "staged"
+    talk = "echo hello | socat -t 60 - TCP:192.0.2.1:5000,retry=200; echo c >/proc/sysrq-trigger"
+    with ThreadPoolExecutor() as pool:
+        background = pool.submit(linked, 1, listen, *options)
+        talker, listener = linked(2, talk), background.result()
+    assert (listener.returncode, listener.stdout, listener.stderr) == (0, b"3\nhello\n", b"")
+    assert talker.returncode == 125
+    assert b"Kernel panic" in talker.stderr
+
+
+@pytest.mark.parametrize(
+    "option", ["--kernel=other", "--cpus=0", "--share=/nowhere", "--expect-warning=(", "--other"]
+)
+def test_bad_option_is_named(option):
+    done = vm(option, "true")
+    assert done.returncode == 2
+    assert option.split("=")[0] in done.stderr.decode().splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    "heading",
+    [
+        "WARNING: possible circular locking dependency detected",
+        "BUG: KASAN: slab-use-after-free in f+0x1/0x2",
+        "kernel BUG at rust/helpers/bug.c:7!",
+        "CFI failure at f+0x1/0x2",
+        "INFO: task ip:1 blocked for more than 120 seconds.",
+        "unregister_netdevice: waiting for ib0 to become free. Usage count = 2",
+    ],
+    ids=["lockdep", "kasan", "bug", "cfi", "hung_task", "reference"],
+)
+def test_expected_warning_hides_no_other(heading):
+    log = ["WARNING: expected", "Call Trace:", "before", heading, "after"]
+    assert first_fault(log, ["expected"]) == f"before\n{heading}\nafter"
