@@ -1,3 +1,29 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! Safe abstractions for consumers of RDMA verbs.
+//!
+//! Every object keeps alive what it was made from, up to the [`Device`], whose removal waits for
+//! them all. Making or dropping one may sleep, except that an [`AddressHandle`] can be dropped
+//! anywhere.
+//!
+//! A buffer moves into a queue when it is posted. It comes back from a completion that covers it,
+//! or from a queue pair that has been reset, and by no other way.
+
+mod address;
+pub mod client;
+mod completion;
+mod device;
+mod dma;
+pub mod event;
+mod gid;
+mod protection;
+pub mod roce;
+pub mod ud;
+
+pub use address::{AddressHandle, Path};
+pub use completion::CompletionHandler;
+pub use device::{Device, Port, PortAttributes};
+pub use gid::Gid;
+pub use protection::ProtectionDomain;
+
+const __LOG_PREFIX: &[u8] = b"rdma_rs\0";

@@ -39,11 +39,22 @@ impl Drop for OrderedQueue {
 }
 
 /// What a [`Worker`] runs.
-pub trait Job: Send + Sync {
+pub trait Job: Send + Sync + 'static {
     /// Does all that is due, and says when to run again if nobody wakes the worker first.
     ///
     /// It may sleep. Its allocations start no I/O, which might be waiting for this very job.
+    fn run(self: &Arc<Self>) -> Option<Delta>;
+}
+
+/// A [`Job`] with its type erased, so that a [`Waker`] has none.
+trait ErasedJob: Send + Sync {
     fn run(&self) -> Option<Delta>;
+}
+
+impl<J: Job> ErasedJob for Arc<J> {
+    fn run(&self) -> Option<Delta> {
+        J::run(self)
+    }
 }
 
 /// The means to make a [`Worker`] run. It does nothing before that starts or after it is dropped.
@@ -55,7 +66,7 @@ pub trait Job: Send + Sync {
 pub struct Waker {
     #[pin]
     work: Opaque<sys::delayed_work>,
-    job: UnsafeCell<Option<Arc<dyn Job>>>,
+    job: UnsafeCell<Option<KBox<dyn ErasedJob>>>,
 }
 
 // SAFETY: A work item can be used from any thread, and a `Job` is `Send + Sync`.
@@ -126,17 +137,19 @@ impl Worker {
         self.0.clone()
     }
 
-    /// Gives the worker its job, and runs that once. A second job is ignored.
-    pub fn start(&mut self, job: Arc<dyn Job>) {
+    /// Gives the worker its job, which must be the first, and runs that once.
+    pub fn start<J: Job>(&mut self, job: Arc<J>) -> Result {
         let slot = self.0.job.get();
         // SAFETY: Only the `Worker` writes `job`, and the work is disabled until there is one.
         unsafe {
-            if (*slot).is_none() {
-                *slot = Some(job);
-                sys::enable_delayed_work(self.0.work.get());
+            if (*slot).is_some() {
+                return Err(EBUSY);
             }
+            *slot = Some(KBox::new(job, GFP_KERNEL)?);
+            sys::enable_delayed_work(self.0.work.get());
         }
         self.0.wake();
+        Ok(())
     }
 }
 

@@ -16,6 +16,7 @@
 #include <linux/workqueue.h>
 #include <net/dst.h>
 #include <net/page_pool/helpers.h>
+#include <net/pkt_sched.h>
 #include <rdma/ib_addr.h>
 #include <rdma/ib_cache.h>
 #include <rdma/ib_verbs.h>
@@ -39,6 +40,11 @@ static inline void rs_init_delayed_work(struct delayed_work *work, work_func_t f
 static inline void *rs_page_address(const struct page *page)
 {
 	return page_address(page);
+}
+
+static inline void *rs_alloc_zeroed_page(void)
+{
+	return (void *)get_zeroed_page(GFP_KERNEL);
 }
 
 static inline struct net_device *rs_alloc_netdev(int priv_size, const char *name,

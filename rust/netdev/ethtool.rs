@@ -1,0 +1,132 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What `ethtool` asks of a driver.
+
+use core::marker::PhantomData;
+use kernel::prelude::*;
+
+use crate::{device::Private, Driver};
+
+/// A line of `ethtool -S`: its name, and how to read it.
+pub type Statistic<T> = (&'static str, fn(&T) -> u64);
+
+/// The `ethtool` side of a [`Driver`].
+pub trait Ethtool: 'static {
+    /// The driver's name.
+    const NAME: &'static CStr;
+    /// The lines of `ethtool -S`.
+    const STATISTICS: &'static [Statistic<Self>];
+
+    /// Where the adapter is attached.
+    fn bus_info(&self) -> &CStr;
+
+    /// The number of packets sent per completion.
+    fn tx_frames(&self) -> u32;
+
+    /// Takes a request to change [`Self::tx_frames`].
+    fn set_tx_frames(&self, frames: u32);
+}
+
+/// The C table. Only a `Device<T>` points to it, and the core calls it only while that is
+/// registered.
+pub(crate) struct Table<T>(PhantomData<T>);
+
+/// Copies as much of `text` as leaves room for a NUL.
+fn copy_string(field: &mut [u8], text: &[u8]) {
+    field.fill(0);
+    let room = field.len().saturating_sub(1);
+    for (to, from) in field.iter_mut().take(room).zip(text) {
+        *to = *from;
+    }
+}
+
+impl<T: Driver> Table<T> {
+    pub(crate) const OPERATIONS: &'static sys::ethtool_ops = &sys::ethtool_ops {
+        supported_coalesce_params: sys::RS_ETHTOOL_COALESCE_TX_MAX_FRAMES,
+        get_link: Some(sys::ethtool_op_get_link),
+        get_drvinfo: Some(Self::get_drvinfo),
+        get_coalesce: Some(Self::get_coalesce),
+        set_coalesce: Some(Self::set_coalesce),
+        get_sset_count: Some(Self::get_sset_count),
+        get_strings: Some(Self::get_strings),
+        get_ethtool_stats: Some(Self::get_stats),
+        // SAFETY: Every callback and capability is optional, and zero is its absence.
+        ..unsafe { core::mem::zeroed() }
+    };
+
+    /// # Safety
+    ///
+    /// Only for the core to call, as `get_drvinfo`.
+    unsafe extern "C" fn get_drvinfo(dev: *mut sys::net_device, info: *mut sys::ethtool_drvinfo) {
+        // SAFETY: The device is registered, and the core lends `info`.
+        let ((driver, _), info) = unsafe { (Private::<T>::get(dev), &mut *info) };
+        copy_string(&mut info.driver, T::NAME.to_bytes());
+        copy_string(&mut info.bus_info, driver.bus_info().to_bytes());
+    }
+
+    /// # Safety
+    ///
+    /// Only for the core to call, as `get_coalesce`.
+    unsafe extern "C" fn get_coalesce(
+        dev: *mut sys::net_device,
+        settings: *mut sys::ethtool_coalesce,
+        _: *mut sys::kernel_ethtool_coalesce,
+        _: *mut sys::netlink_ext_ack,
+    ) -> c_int {
+        // SAFETY: The device is registered, and the core lends `settings`.
+        unsafe { (*settings).tx_max_coalesced_frames = Private::<T>::get(dev).0.tx_frames() };
+        0
+    }
+
+    /// # Safety
+    ///
+    /// Only for the core to call, as `set_coalesce`.
+    unsafe extern "C" fn set_coalesce(
+        dev: *mut sys::net_device,
+        settings: *mut sys::ethtool_coalesce,
+        _: *mut sys::kernel_ethtool_coalesce,
+        _: *mut sys::netlink_ext_ack,
+    ) -> c_int {
+        // SAFETY: The device is registered, and the core lends `settings`.
+        let ((driver, _), settings) = unsafe { (Private::<T>::get(dev), &*settings) };
+        driver.set_tx_frames(settings.tx_max_coalesced_frames);
+        0
+    }
+
+    extern "C" fn get_sset_count(_: *mut sys::net_device, set: c_int) -> c_int {
+        match set as sys::ethtool_stringset {
+            sys::ETH_SS_STATS => T::STATISTICS.len() as c_int,
+            _ => EOPNOTSUPP.to_errno(),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// Only for the core to call, as `get_strings`.
+    unsafe extern "C" fn get_strings(_: *mut sys::net_device, set: u32, strings: *mut u8) {
+        if set != sys::ETH_SS_STATS {
+            return;
+        }
+        let strings = strings.cast::<[u8; sys::ETH_GSTRING_LEN as usize]>();
+        for (index, (name, _)) in T::STATISTICS.iter().enumerate() {
+            // SAFETY: The core lends as many zeroed strings as `get_sset_count` said.
+            copy_string(unsafe { &mut *strings.add(index) }, name.as_bytes());
+        }
+    }
+
+    /// # Safety
+    ///
+    /// Only for the core to call, as `get_ethtool_stats`.
+    unsafe extern "C" fn get_stats(
+        dev: *mut sys::net_device,
+        _: *mut sys::ethtool_stats,
+        values: *mut u64,
+    ) {
+        // SAFETY: The device is registered.
+        let (driver, _) = unsafe { Private::<T>::get(dev) };
+        for (index, (_, read)) in T::STATISTICS.iter().enumerate() {
+            // SAFETY: The core lends as many values as `get_sset_count` said.
+            unsafe { values.add(index).write(read(driver)) };
+        }
+    }
+}

@@ -1,0 +1,162 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The callbacks of a network device.
+
+use core::marker::PhantomData;
+use kernel::{error::from_result, prelude::*, sync::Arc};
+use zerocopy::Immutable;
+
+use crate::{device::Private, ethtool::Ethtool, skb::SkBuff, Device, Rtnl, TxQueue};
+
+pub use sys::rtnl_link_stats64 as Statistics;
+
+/// A network driver. One value drives one device.
+pub trait Driver: Ethtool + Sized + Send + Sync + 'static {
+    /// A hardware address.
+    type Address: FromBytes + IntoBytes + Immutable;
+    /// The link header of a packet, as the stack and packet sockets see it.
+    type Header: IntoBytes + Immutable;
+    /// What the transmit queue's lock protects.
+    type Tx: Send;
+
+    /// The device.
+    fn device(&self) -> &Device<Self>;
+
+    /// Brings the device up.
+    fn open(self: &Arc<Self>, rtnl: &Rtnl) -> Result;
+
+    /// Takes the device down.
+    fn stop(&self, rtnl: &Rtnl);
+
+    /// Takes a packet, with its link header. If `more`, another call follows unless the queue is
+    /// stopped.
+    fn transmit(&self, tx: &mut Self::Tx, queue: &TxQueue, packet: SkBuff, more: bool);
+
+    /// Reports that the queue has been stopped for too long. May not sleep or lock the queue.
+    fn tx_timeout(&self);
+
+    /// Takes a request for an MTU within the device's range, and returns the one to use.
+    fn change_mtu(&self, rtnl: &Rtnl, wanted: u32) -> u32;
+
+    /// Fills in the standard counters. May not sleep.
+    fn statistics(&self, statistics: &mut Statistics);
+
+    /// Makes the link header of a packet.
+    fn header(ethertype: u16, destination: Self::Address) -> Self::Header;
+}
+
+/// The C tables. Only a `Device<T>` points to them, and the core calls them only while that is
+/// registered: this is the precondition of every function here.
+pub(crate) struct Tables<T>(PhantomData<T>);
+
+impl<T: Driver> Tables<T> {
+    pub(crate) const DEVICE: &'static sys::net_device_ops = &sys::net_device_ops {
+        ndo_open: Some(Self::open),
+        ndo_stop: Some(Self::stop),
+        ndo_start_xmit: Some(Self::start_xmit),
+        ndo_tx_timeout: Some(Self::tx_timeout),
+        ndo_change_mtu: Some(Self::change_mtu),
+        ndo_get_stats64: Some(Self::get_stats64),
+        // SAFETY: Every callback is optional, and zero is `None`.
+        ..unsafe { core::mem::zeroed() }
+    };
+
+    pub(crate) const HEADER: &'static sys::header_ops = &sys::header_ops {
+        create: Some(Self::create_header),
+        // SAFETY: Every callback is optional, and zero is `None`.
+        ..unsafe { core::mem::zeroed() }
+    };
+
+    /// # Safety
+    ///
+    /// Only for the core to call, as `ndo_open`.
+    unsafe extern "C" fn open(dev: *mut sys::net_device) -> c_int {
+        // SAFETY: The device is registered, and the core holds the RTNL.
+        let ((driver, _), rtnl) = unsafe { (Private::<T>::get(dev), Rtnl::assume()) };
+        from_result(|| driver.open(&rtnl).map(|()| 0))
+    }
+
+    /// # Safety
+    ///
+    /// Only for the core to call, as `ndo_stop`.
+    unsafe extern "C" fn stop(dev: *mut sys::net_device) -> c_int {
+        // SAFETY: The device is registered, and the core holds the RTNL.
+        let ((driver, _), rtnl) = unsafe { (Private::<T>::get(dev), Rtnl::assume()) };
+        driver.stop(&rtnl);
+        0
+    }
+
+    /// # Safety
+    ///
+    /// Only for the core to call, as `ndo_start_xmit`.
+    unsafe extern "C" fn start_xmit(
+        skb: *mut sys::sk_buff,
+        dev: *mut sys::net_device,
+    ) -> sys::netdev_tx_t {
+        // SAFETY: The device is registered. It is neither `lltx` nor open to netpoll, so the core
+        // holds the queue's lock with bottom halves off. Without `IFF_TX_SKB_SHARING` the packet
+        // is ours alone.
+        unsafe {
+            let (driver, device) = Private::<T>::get(dev);
+            let (tx, queue) = device.assume_tx_locked();
+            driver.transmit(tx, &queue, SkBuff::from_raw(skb), sys::netdev_xmit_more());
+        }
+        sys::netdev_tx::NETDEV_TX_OK
+    }
+
+    /// # Safety
+    ///
+    /// Only for the core to call, as `ndo_tx_timeout`.
+    unsafe extern "C" fn tx_timeout(dev: *mut sys::net_device, _queue: c_uint) {
+        // SAFETY: The device is registered.
+        unsafe { Private::<T>::get(dev) }.0.tx_timeout();
+    }
+
+    /// # Safety
+    ///
+    /// Only for the core to call, as `ndo_change_mtu`.
+    unsafe extern "C" fn change_mtu(dev: *mut sys::net_device, wanted: c_int) -> c_int {
+        // SAFETY: The device is registered, and the core holds the RTNL, which protects `mtu`
+        // from other writers.
+        unsafe {
+            let (driver, _) = Private::<T>::get(dev);
+            let mtu = driver.change_mtu(&Rtnl::assume(), wanted as u32);
+            (&raw mut (*dev).mtu).write_volatile(mtu);
+        }
+        0
+    }
+
+    /// # Safety
+    ///
+    /// Only for the core to call, as `ndo_get_stats64`.
+    unsafe extern "C" fn get_stats64(dev: *mut sys::net_device, statistics: *mut Statistics) {
+        // SAFETY: The device is registered, and the core lends a zeroed structure.
+        unsafe { Private::<T>::get(dev).0.statistics(&mut *statistics) }
+    }
+
+    /// # Safety
+    ///
+    /// Only for the core to call, as `header_ops::create`.
+    unsafe extern "C" fn create_header(
+        skb: *mut sys::sk_buff,
+        _dev: *mut sys::net_device,
+        ethertype: c_ushort,
+        destination: *const c_void,
+        _source: *const c_void,
+        _len: c_uint,
+    ) -> c_int {
+        if destination.is_null() {
+            return EDESTADDRREQ.to_errno();
+        }
+        let len = size_of::<T::Header>();
+        // SAFETY: The caller gives an address of `addr_len` bytes, any of which make a
+        // `T::Address`, and a writable packet with `hard_header_len` bytes of headroom.
+        unsafe {
+            let header = T::header(ethertype, destination.cast::<T::Address>().read_unaligned());
+            sys::skb_push(skb, len as c_uint)
+                .cast::<T::Header>()
+                .write_unaligned(header);
+        }
+        len as c_int
+    }
+}

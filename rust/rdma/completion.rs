@@ -1,0 +1,114 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Completion queues.
+
+use core::mem::{ManuallyDrop, MaybeUninit};
+use kernel::{
+    error::{from_err_ptr, to_result},
+    prelude::*,
+    sync::Arc,
+};
+
+use crate::{Device, ProtectionDomain};
+
+/// What an armed completion queue calls, once per arming.
+pub trait CompletionHandler: Send + Sync {
+    /// Runs in any context, possibly with the provider's locks held: it must not call verbs.
+    fn completion_event(&self);
+}
+
+/// What the core passes back to `event`: a thin pointer to the handler.
+type Context = KBox<Arc<dyn CompletionHandler>>;
+
+pub(crate) struct CompletionQueue {
+    pub(crate) raw: *mut sys::ib_cq,
+    context: ManuallyDrop<Context>,
+    _device: Arc<Device>,
+}
+
+// SAFETY: Verbs may be called from any thread.
+unsafe impl Send for CompletionQueue {}
+// SAFETY: Providers lock a queue to poll and to arm it.
+unsafe impl Sync for CompletionQueue {}
+
+impl CompletionQueue {
+    pub(crate) fn new(
+        domain: &ProtectionDomain,
+        entries: u32,
+        vector: u32,
+        handler: Arc<dyn CompletionHandler>,
+    ) -> Result<Self> {
+        let device = domain.device.as_raw();
+        let context = KBox::new(handler, GFP_KERNEL)?;
+        // SAFETY: The device is valid.
+        let vectors = u32::try_from(unsafe { (*device).num_comp_vectors })?;
+        let attributes = sys::ib_cq_init_attr {
+            cqe: entries,
+            comp_vector: vector.checked_rem(vectors).unwrap_or(0),
+            flags: 0,
+        };
+        let address = core::ptr::from_ref(&*context).cast_mut().cast();
+        // SAFETY: The device is valid, and the context is freed only after the queue.
+        let raw = from_err_ptr(unsafe {
+            sys::__ib_create_cq(
+                device,
+                Some(Self::event),
+                None,
+                address,
+                &attributes,
+                domain.owner(),
+            )
+        })?;
+        Ok(Self {
+            raw,
+            context: ManuallyDrop::new(context),
+            _device: domain.device.clone(),
+        })
+    }
+
+    /// # Safety
+    ///
+    /// Only for the provider to call, with the context that `new` gave it.
+    unsafe extern "C" fn event(_: *mut sys::ib_cq, context: *mut c_void) {
+        // SAFETY: Destroying the queue waits for this call, so the context is alive.
+        unsafe { &*context.cast::<Arc<dyn CompletionHandler>>() }.completion_event();
+    }
+
+    /// Takes as many completions as there are and as fit.
+    #[inline]
+    pub(crate) fn poll<'a>(
+        &self,
+        batch: &'a mut [MaybeUninit<sys::ib_wc>],
+    ) -> &'a [MaybeUninit<sys::ib_wc>] {
+        // SAFETY: The queue is valid, and `batch` has that many entries.
+        let taken =
+            unsafe { sys::ib_poll_cq(self.raw, batch.len() as c_int, batch.as_mut_ptr().cast()) };
+        batch.get(..taken as usize).unwrap_or_default()
+    }
+
+    /// Throws away the completions that are there.
+    pub(crate) fn clear(&self) {
+        while !self.poll(&mut [MaybeUninit::uninit()]).is_empty() {}
+    }
+
+    /// Asks for an event, and returns whether completions came too early to raise one.
+    #[inline]
+    pub(crate) fn arm(&self) -> bool {
+        let flags = sys::IB_CQ_NEXT_COMP | sys::IB_CQ_REPORT_MISSED_EVENTS;
+        // SAFETY: The queue is valid.
+        unsafe { sys::ib_req_notify_cq(self.raw, flags) > 0 }
+    }
+}
+
+impl Drop for CompletionQueue {
+    fn drop(&mut self) {
+        // SAFETY: The queue is ours. The core refuses if a queue pair could not be destroyed.
+        match to_result(unsafe { sys::ib_destroy_cq_user(self.raw, core::ptr::null_mut()) }) {
+            // SAFETY: No event is running or to come, and the field is not used again.
+            Ok(()) => unsafe { ManuallyDrop::drop(&mut self.context) },
+            Err(error) => {
+                pr_warn!("leaking a completion queue that cannot be destroyed: {error:?}\n")
+            }
+        }
+    }
+}
