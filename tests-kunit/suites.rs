@@ -1,22 +1,38 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! IP over InfiniBand.
-
-#![forbid(unsafe_code)]
+//! KUnit suites for the logic that needs no device. They run when this module is loaded.
 
 use kernel::prelude::*;
 
+// The driver's own files. Each suite uses only a part of them.
+#[allow(dead_code)]
+#[path = "../rust/ipoib/link/roce/mapping.rs"]
+mod mapping;
+#[allow(dead_code)]
+#[path = "../rust/ipoib/table.rs"]
+mod table;
+#[path = "../rust/ipoib/tunables.rs"]
+mod tunables;
+#[allow(dead_code)]
+#[path = "../rust/ipoib/wire.rs"]
+mod wire;
+
+mod address_tests;
+mod ring_tests;
+mod table_tests;
+mod tunable_tests;
+
 module! {
-    type: Ipoib,
+    type: Suites,
     name: "ipoib_rs_kunit",
-    description: "IP over InfiniBand",
+    description: "KUnit suites of ipoib-rs",
     license: "GPL",
 }
 
-struct Ipoib;
+struct Suites;
 
-impl kernel::Module for Ipoib {
-    fn init(_module: &'static ThisModule) -> Result<Self> {
+impl kernel::Module for Suites {
+    fn init(_: &'static ThisModule) -> Result<Self> {
         Ok(Self)
     }
 }

@@ -1,0 +1,260 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The network interface of one port.
+
+use kernel::{
+    fmt, new_mutex,
+    prelude::*,
+    str::CString,
+    sync::{
+        atomic::{Atomic, Relaxed},
+        Arc, Mutex,
+    },
+    time::Delta,
+};
+use netdev::{
+    ethtool::{Ethtool, Statistic},
+    napi::Napi,
+    skb::{DropReason, SkBuff},
+    Config, Device, Driver, Rtnl, Statistics, TxQueue,
+};
+use rdma::{
+    ud::{Direction, QueuePair},
+    Port, ProtectionDomain,
+};
+use sendring::Rate;
+use support::{timer, work::Job};
+
+use crate::{
+    control::Control,
+    events::{Events, Interrupts, ReceiveInterrupt, SendInterrupt},
+    link::{roce::Roce, Identity},
+    stats::{self, Stats},
+    table::Section,
+    tunables::Tunables,
+    tx::Transmitter,
+    wire::{self, Encapsulation, HardwareAddress, LinkHeader},
+};
+
+const MIN_MTU: u32 = 72;
+
+#[pin_data]
+pub(crate) struct Interface {
+    #[pin]
+    control: Mutex<Control>,
+    pub(crate) netdev: Device<Self>,
+    pub(crate) pair: Arc<QueuePair>,
+    pub(crate) interrupts: Arc<Interrupts>,
+    pub(crate) events: Arc<Events>,
+    pub(crate) stats: Stats,
+    port: Port,
+    bus_info: CString,
+    send_queue_size: u32,
+    rate: Atomic<u32>,
+    /// The rest change under the RTNL. The MTU is the lesser of these two.
+    wanted_mtu: Atomic<u32>,
+    link_mtu: Atomic<u32>,
+    /// Whether peers have yet to hear of a new address.
+    unannounced: Atomic<bool>,
+}
+
+fn payload_mtu(datagram_mtu: u32) -> u32 {
+    datagram_mtu.saturating_sub(Encapsulation::LEN as u32)
+}
+
+impl Interface {
+    pub(crate) fn new(port: &Port, tunables: Tunables, events: Arc<Events>) -> Result<Arc<Self>> {
+        let max_mtu = payload_mtu(port.query()?.max_mtu);
+        let config = Config {
+            name: c"ib%d",
+            hardware_type: netdev::ARPHRD_INFINIBAND,
+            broadcast: HardwareAddress::broadcast(wire::DEFAULT_PKEY),
+            mtu_range: MIN_MTU..=max_mtu,
+            scatter_gather: QueuePair::can_gather(port.device()),
+            watchdog: Delta::from_secs(10),
+        };
+        let netdev = Device::new(config, None)?;
+        let interrupts = Interrupts::new(Napi::new(&netdev)?)?;
+
+        let send = Direction {
+            size: tunables.send_queue_size,
+            handler: Arc::new(SendInterrupt(interrupts.clone()), GFP_KERNEL)?,
+        };
+        let receive = Direction {
+            size: tunables.recv_queue_size,
+            handler: Arc::new(ReceiveInterrupt(interrupts.clone()), GFP_KERNEL)?,
+        };
+        let domain = ProtectionDomain::new(port.device(), crate::NAME)?;
+        let pair = QueuePair::new(&domain, port, send, receive)?;
+        let link = KBox::new(
+            Roce::new(port.clone(), pair.clone(), events.clone()),
+            GFP_KERNEL,
+        )?;
+
+        let bus_info = port.device().name()?;
+        let this = pin_init!(Self {
+            control <- new_mutex!(Control::new(link)),
+            netdev,
+            pair,
+            interrupts,
+            events,
+            stats: Stats::default(),
+            port: port.clone(),
+            bus_info,
+            send_queue_size: tunables.send_queue_size,
+            rate: Atomic::new(tunables.rate.get()),
+            wanted_mtu: Atomic::new(max_mtu),
+            link_mtu: Atomic::new(max_mtu),
+            unannounced: Atomic::new(false),
+        });
+        Arc::pin_init(this, GFP_KERNEL)
+    }
+
+    pub(crate) fn rate(&self) -> Rate {
+        Rate::new(self.rate.load(Relaxed).into(), self.send_queue_size)
+    }
+
+    /// Runs `f` under the transmit queue's lock, if the data path is running.
+    #[inline]
+    pub(crate) fn with_transmitter<R>(
+        &self,
+        f: impl FnOnce(&mut Transmitter, &TxQueue) -> R,
+    ) -> Option<R> {
+        let mut guard = self.netdev.lock_tx();
+        let (tx, stack) = guard.parts();
+        Some(f(tx.as_mut()?, stack))
+    }
+
+    /// Brings the address, the MTU and the data path into line with the port.
+    pub(crate) fn follow_link(self: &Arc<Self>) -> Result {
+        // Our notifier may run before the provider's, so let the change that woke us finish.
+        Rtnl::with(|_| ());
+        let attributes = self.port.query()?;
+
+        Rtnl::with(|rtnl| {
+            let identity = self.control.lock().update(rtnl, &attributes);
+            // Without the mutex: notifiers run, and may open or stop the interface.
+            self.show(rtnl, &identity);
+            self.control.lock().reconcile(self, rtnl);
+
+            if self.unannounced.load(Relaxed) && self.netdev.has_carrier() {
+                if self.netdev.notify_peers(rtnl) {
+                    self.unannounced.store(false, Relaxed);
+                } else {
+                    self.control.lock().retry_later();
+                }
+            }
+        });
+        Ok(())
+    }
+
+    fn show(&self, rtnl: &Rtnl, identity: &Identity) {
+        let address = HardwareAddress::new(self.pair.number(), identity.gid);
+        if self.netdev.set_address(rtnl, &address) {
+            self.unannounced.store(self.netdev.is_up(), Relaxed);
+        }
+
+        let (wanted, link_mtu) = (self.wanted_mtu.load(Relaxed), payload_mtu(identity.mtu));
+        self.link_mtu.store(link_mtu, Relaxed);
+        // A device above us can refuse. Packets that no longer fit are then counted as oversized.
+        let _ = self.netdev.set_mtu(rtnl, wanted.min(link_mtu));
+        // That went through `change_mtu`, but was not the administrator's wish.
+        self.wanted_mtu.store(wanted, Relaxed);
+    }
+
+    /// Lists the destinations that have a path.
+    pub(crate) fn write_paths(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut result = Ok(());
+        for section in Section::all() {
+            self.with_transmitter(|tx, _| {
+                tx.paths.for_each(&section, |destination, handle| {
+                    result = result
+                        .and_then(|()| f.write_fmt(fmt!("{destination} {}\n", handle.path())));
+                });
+            });
+        }
+        result
+    }
+}
+
+impl Job for Interface {
+    fn run(self: &Arc<Self>) -> Option<Delta> {
+        let retry = self.control.lock().take_retry();
+        if (self.events.link_changed.take() || retry) && self.follow_link().is_err() {
+            self.control.lock().retry_later();
+        }
+        self.control.lock().maintain(self)
+    }
+}
+
+impl timer::Handler for Interface {
+    fn expired(&self) {
+        self.with_transmitter(|tx, stack| tx.idle_timer_expired(self, stack));
+    }
+}
+
+impl Driver for Interface {
+    type Address = HardwareAddress;
+    type Header = LinkHeader;
+    type Tx = Option<Transmitter>;
+
+    fn device(&self) -> &Device<Self> {
+        &self.netdev
+    }
+
+    fn open(self: &Arc<Self>, rtnl: &Rtnl) -> Result {
+        self.control.lock().open(self, rtnl)
+    }
+
+    fn stop(&self, rtnl: &Rtnl) {
+        self.unannounced.store(false, Relaxed);
+        self.control.lock().stop(self, rtnl);
+    }
+
+    #[inline]
+    fn transmit(&self, tx: &mut Self::Tx, stack: &TxQueue, packet: SkBuff, more: bool) {
+        match tx {
+            Some(tx) => tx.transmit(self, stack, packet, more),
+            None => self.stats.tx.discard(packet, DropReason::NotReady),
+        }
+    }
+
+    fn tx_timeout(&self) {
+        self.events.report_queue_failure();
+    }
+
+    fn change_mtu(&self, _: &Rtnl, wanted: u32) -> u32 {
+        self.wanted_mtu.store(wanted, Relaxed);
+        wanted.min(self.link_mtu.load(Relaxed))
+    }
+
+    fn statistics(&self, statistics: &mut Statistics) {
+        stats::fill(self, statistics);
+    }
+
+    #[inline]
+    fn header(ethertype: u16, destination: HardwareAddress) -> LinkHeader {
+        LinkHeader {
+            destination,
+            encapsulation: Encapsulation::new(ethertype),
+        }
+    }
+}
+
+impl Ethtool for Interface {
+    const NAME: &'static CStr = crate::NAME;
+    const STATISTICS: &'static [Statistic<Self>] = stats::ETHTOOL;
+
+    fn bus_info(&self) -> &CStr {
+        &self.bus_info
+    }
+
+    fn tx_frames(&self) -> u32 {
+        self.rate().get()
+    }
+
+    fn set_tx_frames(&self, frames: u32) {
+        self.rate.store(frames, Relaxed);
+        self.with_transmitter(|tx, _| tx.queue.set_rate(self.rate()));
+    }
+}

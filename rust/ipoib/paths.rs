@@ -1,0 +1,251 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The address handle of each destination, and the packets that wait for one.
+//!
+//! This lives under the transmit queue's lock, which the stack holds anyway, so a look-up takes no
+//! lock or reference of its own. The worker answers its questions.
+
+use kernel::{prelude::*, sync::Arc};
+use netdev::skb::{DropReason, SkBuff};
+use rdma::{AddressHandle, Gid};
+use support::work::Waker;
+
+use crate::table::{Section, Table};
+
+/// More than the 49,151 ports that one InfiniBand subnet can have.
+const MAX_DESTINATIONS: usize = 65_536;
+const MAX_QUESTIONS: usize = 1024;
+/// Enough for what the stack releases at once when a neighbour answers.
+const MAX_WAITING_EACH: u16 = 256;
+const MAX_WAITING: usize = 2048;
+
+#[derive(Default)]
+struct Entry {
+    /// Absent only while `asked`.
+    handle: Option<Arc<AddressHandle>>,
+    /// Whether it has been used, and so checked, since the last sweep.
+    fresh: bool,
+    /// Whether the worker owes an answer for it.
+    asked: bool,
+    waiting: u16,
+}
+
+struct Waiting {
+    destination: Gid,
+    qpn: u32,
+    packet: Option<SkBuff>,
+}
+
+/// The destinations that the worker has been asked about.
+struct Questions {
+    /// Those that it has not collected yet.
+    new: KVec<Gid>,
+    unanswered: usize,
+    waker: Arc<Waker>,
+}
+
+impl Questions {
+    fn ask(&mut self, destination: Gid) -> Result<(), DropReason> {
+        if self.unanswered >= MAX_QUESTIONS {
+            return Err(DropReason::PathQueueFull);
+        }
+        self.new
+            .push(destination, GFP_ATOMIC | __GFP_NOWARN)
+            .map_err(|_| DropReason::NoMemory)?;
+        self.unanswered += 1;
+        self.waker.wake();
+        Ok(())
+    }
+}
+
+/// What became of a packet that waited.
+pub(crate) enum Released<'a> {
+    To(&'a Arc<AddressHandle>, u32),
+    Unreachable,
+}
+
+pub(crate) struct Paths {
+    table: Table<Entry>,
+    questions: Questions,
+    /// Oldest first.
+    waiting: KVec<Waiting>,
+    /// Whether some of `waiting` may have had their answer.
+    releasable: bool,
+}
+
+impl Paths {
+    pub(crate) fn new(waker: Arc<Waker>) -> Result<Self> {
+        Ok(Self {
+            table: Table::new()?,
+            questions: Questions {
+                new: KVec::new(),
+                unanswered: 0,
+                waker,
+            },
+            waiting: KVec::new(),
+            releasable: false,
+        })
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.table.len() == 0
+    }
+
+    /// The handle for `destination`, if it has one.
+    ///
+    /// The first use after a sweep, or one that is `doubtful`, has the path checked in the
+    /// background.
+    #[inline]
+    pub(crate) fn find(
+        &mut self,
+        destination: &Gid,
+        doubtful: bool,
+    ) -> Option<&Arc<AddressHandle>> {
+        let entry = self.table.get_mut(destination)?;
+        if doubtful || !entry.fresh {
+            entry.fresh = true;
+            entry.asked = entry.asked || self.questions.ask(*destination).is_ok();
+        }
+        entry.handle.as_ref()
+    }
+
+    /// Keeps a packet for which [`Self::find`] found nothing, or gives it back with the reason.
+    pub(crate) fn wait(
+        &mut self,
+        mut packet: SkBuff,
+        destination: Gid,
+        qpn: u32,
+    ) -> Result<(), (SkBuff, DropReason)> {
+        if let Err(reason) = self.make_room(destination) {
+            return Err((packet, reason));
+        }
+        packet.detach();
+        let packet = Some(packet);
+        // `make_room` has reserved the place.
+        let _ = self.waiting.push_within_capacity(Waiting {
+            destination,
+            qpn,
+            packet,
+        });
+        Ok(())
+    }
+
+    fn make_room(&mut self, destination: Gid) -> Result<(), DropReason> {
+        if self.waiting.len() >= MAX_WAITING {
+            return Err(DropReason::PathQueueFull);
+        }
+        self.waiting
+            .reserve(1, GFP_ATOMIC | __GFP_NOWARN)
+            .map_err(|_| DropReason::NoMemory)?;
+
+        if let Some(entry) = self.table.get_mut(&destination) {
+            if entry.waiting >= MAX_WAITING_EACH {
+                return Err(DropReason::PathQueueFull);
+            }
+            entry.waiting += 1;
+            return Ok(());
+        }
+        if self.table.len() >= MAX_DESTINATIONS {
+            return Err(DropReason::PathQueueFull);
+        }
+        let entry = Entry {
+            handle: None,
+            fresh: true,
+            asked: true,
+            waiting: 1,
+        };
+        self.table
+            .insert(destination, entry)
+            .map_err(|_| DropReason::NoMemory)?;
+        self.questions
+            .ask(destination)
+            .inspect_err(|_| self.table.remove(&destination))
+    }
+
+    /// The destinations to look up. Each must get one [`Self::answer`].
+    pub(crate) fn take_questions(&mut self) -> KVec<Gid> {
+        core::mem::take(&mut self.questions.new)
+    }
+
+    /// The handle that `destination` has now.
+    pub(crate) fn current(&mut self, destination: &Gid) -> Option<Arc<AddressHandle>> {
+        self.table.get_mut(destination)?.handle.clone()
+    }
+
+    /// Records the outcome of a look-up.
+    pub(crate) fn answer(&mut self, destination: &Gid, handle: Option<Arc<AddressHandle>>) {
+        let Some(entry) = self.table.get_mut(destination).filter(|entry| entry.asked) else {
+            return;
+        };
+        self.questions.unanswered -= 1;
+        self.releasable |= entry.waiting > 0;
+        entry.asked = false;
+        entry.handle = handle;
+        if entry.handle.is_none() {
+            self.table.remove(destination);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn has_releasable(&self) -> bool {
+        self.releasable
+    }
+
+    /// Passes packets that have had their answer to `take`, in order, until that returns `false`.
+    pub(crate) fn release(&mut self, mut take: impl FnMut(SkBuff, Released<'_>) -> bool) {
+        let mut wanted = true;
+        self.waiting.retain(|waiting| {
+            if !wanted {
+                return true;
+            }
+            let fate = match self.table.get_mut(&waiting.destination) {
+                None => Released::Unreachable,
+                Some(Entry { handle: None, .. }) => return true,
+                Some(Entry {
+                    handle: Some(handle),
+                    waiting: count,
+                    ..
+                }) => {
+                    *count = count.saturating_sub(1);
+                    Released::To(handle, waiting.qpn)
+                }
+            };
+            wanted = waiting
+                .packet
+                .take()
+                .is_none_or(|packet| take(packet, fate));
+            false
+        });
+        self.releasable = !wanted;
+        if self.waiting.is_empty() {
+            self.waiting = KVec::new();
+        }
+    }
+
+    /// Gives up every waiting packet.
+    pub(crate) fn into_waiting(mut self) -> impl Iterator<Item = SkBuff> {
+        let waiting = core::mem::take(&mut self.waiting);
+        waiting.into_iter().filter_map(|waiting| waiting.packet)
+    }
+
+    /// Forgets the destinations that were not used since the last sweep.
+    pub(crate) fn sweep(&mut self, section: &Section) {
+        self.table.retain(section, |_, entry| {
+            core::mem::take(&mut entry.fresh) || entry.asked || entry.waiting > 0
+        });
+    }
+
+    /// Visits the destinations that have a handle.
+    pub(crate) fn for_each(
+        &mut self,
+        section: &Section,
+        mut visit: impl FnMut(&Gid, &AddressHandle),
+    ) {
+        self.table.retain(section, |destination, entry| {
+            if let Some(handle) = &entry.handle {
+                visit(destination, handle);
+            }
+            true
+        });
+    }
+}

@@ -1,0 +1,67 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! An interface, joined to everything that calls it.
+
+use kernel::{debugfs, fmt, prelude::*, str::CString, sync::Arc};
+use netdev::{lower::Namespace, Placement, Rtnl};
+use rdma::Port;
+use support::work::Worker;
+
+use crate::{
+    events::{Events, Watcher},
+    interface::Interface,
+    Ipoib,
+};
+
+/// Fields drop in this order: first what would wake the worker, then the worker, and only then
+/// the device that it changes.
+pub(crate) struct AttachedPort {
+    _debugfs: Pin<KBox<debugfs::Scope<Arc<Interface>>>>,
+    _port_events: rdma::event::Subscription<Events>,
+    _device_events: Watcher,
+    _worker: Worker,
+    _registration: netdev::Registration<Interface>,
+}
+
+impl AttachedPort {
+    pub(crate) fn new(port: &Port, module: &Ipoib) -> Result<Self> {
+        let mut worker = Worker::new()?;
+        let events = Events::new(worker.waker())?;
+        let interface = Interface::new(port, module.tunables, events.clone())?;
+        let port_events = rdma::event::Subscription::new(port.clone(), events.clone())?;
+        let device_events = module.watchers.add(events)?;
+
+        let name = CString::try_from_fmt(fmt!("{}-{}", &*port.device().name()?, port.number()))?;
+        let files = module
+            .debugfs
+            .scope(interface.clone(), &name, |interface, directory| {
+                directory.read_callback_file(c"paths", interface, &write_paths);
+            });
+        let files = KBox::pin_init::<core::convert::Infallible>(files, GFP_KERNEL)?;
+
+        interface.follow_link()?;
+        let namespace = match port.netdev() {
+            Some(underlay) => Rtnl::with(|rtnl| underlay.namespace(rtnl)).ok_or(ENODEV)?,
+            None => Namespace::initial(),
+        };
+        let placement = Placement {
+            namespace,
+            parent: port.device().parent(),
+            port: port.number().saturating_sub(1).try_into()?,
+        };
+        let registration = netdev::Registration::new(interface.clone(), placement)?;
+        worker.start(interface)?;
+
+        Ok(Self {
+            _debugfs: files,
+            _port_events: port_events,
+            _device_events: device_events,
+            _worker: worker,
+            _registration: registration,
+        })
+    }
+}
+
+fn write_paths(interface: &Arc<Interface>, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    interface.write_paths(f)
+}

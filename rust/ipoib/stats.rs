@@ -1,0 +1,145 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! An interface's counters, and how `ip` and `ethtool` show them.
+
+use netdev::{
+    ethtool::Statistic,
+    skb::{DropReason, SkBuff},
+    Statistics,
+};
+use support::Counter;
+
+use crate::interface::Interface;
+
+/// Written under the transmit queue's lock.
+#[derive(Default)]
+#[repr(align(64))]
+pub(crate) struct TxStats {
+    pub(crate) packets: Counter,
+    pub(crate) bytes: Counter,
+    pub(crate) queue_stops: Counter,
+    pub(crate) queue_wakes: Counter,
+    unresolved: Counter,
+    oversized: Counter,
+    unknown_type: Counter,
+    no_memory: Counter,
+    link_down: Counter,
+}
+
+impl TxStats {
+    pub(crate) fn count_drop(&self, reason: DropReason) {
+        let counter = match reason {
+            DropReason::Unreachable | DropReason::PathQueueFull => &self.unresolved,
+            DropReason::TooBig => &self.oversized,
+            DropReason::Truncated | DropReason::Protocol => &self.unknown_type,
+            DropReason::NoMemory => &self.no_memory,
+            DropReason::NotReady => &self.link_down,
+        };
+        counter.add(1);
+    }
+
+    #[cold]
+    pub(crate) fn discard(&self, packet: SkBuff, reason: DropReason) {
+        self.count_drop(reason);
+        packet.discard(reason);
+    }
+
+    fn dropped(&self) -> u64 {
+        sum([
+            &self.unresolved,
+            &self.oversized,
+            &self.unknown_type,
+            &self.no_memory,
+            &self.link_down,
+        ])
+    }
+}
+
+/// Written by the NAPI poll.
+#[derive(Default)]
+#[repr(align(64))]
+pub(crate) struct RxStats {
+    pub(crate) packets: Counter,
+    pub(crate) bytes: Counter,
+    pub(crate) multicast: Counter,
+    pub(crate) runts: Counter,
+    pub(crate) oversized: Counter,
+    pub(crate) unknown_type: Counter,
+    pub(crate) no_memory: Counter,
+}
+
+impl RxStats {
+    fn dropped(&self) -> u64 {
+        sum([
+            &self.runts,
+            &self.oversized,
+            &self.unknown_type,
+            &self.no_memory,
+        ])
+    }
+}
+
+fn sum<const N: usize>(counters: [&Counter; N]) -> u64 {
+    counters
+        .map(Counter::get)
+        .into_iter()
+        .fold(0, u64::wrapping_add)
+}
+
+#[derive(Default)]
+pub(crate) struct Stats {
+    pub(crate) tx: TxStats,
+    pub(crate) rx: RxStats,
+    pub(crate) recoveries: Counter,
+}
+
+pub(crate) fn fill(interface: &Interface, standard: &mut Statistics) {
+    let Stats { tx, rx, .. } = &interface.stats;
+    standard.rx_packets = rx.packets.get();
+    standard.rx_bytes = rx.bytes.get();
+    standard.rx_dropped = rx.dropped();
+    standard.multicast = rx.multicast.get();
+    standard.tx_packets = tx.packets.get();
+    standard.tx_bytes = tx.bytes.get();
+    standard.tx_dropped = tx.dropped();
+    standard.tx_errors = interface.pair.send_counters().errors.get();
+}
+
+/// The first eight are those of `ib_ipoib`, in its order.
+pub(crate) const ETHTOOL: &[Statistic<Interface>] = &[
+    ("rx_packets", |i| i.stats.rx.packets.get()),
+    ("tx_packets", |i| i.stats.tx.packets.get()),
+    ("rx_bytes", |i| i.stats.rx.bytes.get()),
+    ("tx_bytes", |i| i.stats.tx.bytes.get()),
+    ("tx_errors", |i| i.pair.send_counters().errors.get()),
+    ("rx_dropped", |i| i.stats.rx.dropped()),
+    ("tx_dropped", |i| i.stats.tx.dropped()),
+    ("multicast", |i| i.stats.rx.multicast.get()),
+    ("tx_posted", |i| i.pair.send_counters().posted.get()),
+    ("tx_signaled", |i| i.pair.send_counters().signaled.get()),
+    ("tx_forced_signals", |i| {
+        i.pair.send_counters().forced_signals.get()
+    }),
+    ("tx_gap_markers", |i| i.pair.send_counters().markers.get()),
+    ("tx_completions", |i| {
+        i.pair.send_counters().completions.get()
+    }),
+    ("tx_doorbells", |i| i.pair.send_counters().doorbells.get()),
+    ("tx_queue_stops", |i| i.stats.tx.queue_stops.get()),
+    ("tx_queue_wakes", |i| i.stats.tx.queue_wakes.get()),
+    ("tx_interrupts", |i| i.interrupts.sends.get()),
+    ("tx_in_flight", |i| i.pair.send_counters().in_flight.get()),
+    ("tx_held_bytes", |i| i.pair.send_counters().held_bytes.get()),
+    ("rx_doorbells", |i| i.pair.receive_doorbells()),
+    ("rx_interrupts", |i| i.interrupts.receives.get()),
+    ("qp_recoveries", |i| i.stats.recoveries.get()),
+    ("tx_unresolved", |i| i.stats.tx.unresolved.get()),
+    ("tx_oversized", |i| i.stats.tx.oversized.get()),
+    ("tx_unknown_type", |i| i.stats.tx.unknown_type.get()),
+    ("tx_no_memory", |i| i.stats.tx.no_memory.get()),
+    ("tx_link_down", |i| i.stats.tx.link_down.get()),
+    ("rx_runts", |i| i.stats.rx.runts.get()),
+    ("rx_oversized", |i| i.stats.rx.oversized.get()),
+    ("rx_unknown_type", |i| i.stats.rx.unknown_type.get()),
+    ("rx_no_memory", |i| i.stats.rx.no_memory.get()),
+];

@@ -1,0 +1,26 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The module's parameters, made safe.
+
+use sendring::{power_of_two_within, Rate};
+
+const MAX_QUEUE_SIZE: u32 = 8192;
+
+/// The sizes have the ranges of `ib_ipoib`'s.
+#[derive(Clone, Copy)]
+pub(crate) struct Tunables {
+    pub(crate) send_queue_size: u32,
+    pub(crate) recv_queue_size: u32,
+    pub(crate) rate: Rate,
+}
+
+impl Tunables {
+    pub(crate) fn new(send_queue_size: i32, recv_queue_size: i32, rate: i32) -> Self {
+        let send_queue_size = power_of_two_within(send_queue_size.into(), 128, MAX_QUEUE_SIZE);
+        Self {
+            send_queue_size,
+            recv_queue_size: power_of_two_within(recv_queue_size.into(), 2, MAX_QUEUE_SIZE),
+            rate: Rate::new(rate.into(), send_queue_size),
+        }
+    }
+}

@@ -1,0 +1,209 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The transmit path. All of it runs under the transmit queue's lock.
+//!
+//! While traffic flows it reaps its own completions, and the completion queue stays unarmed. A
+//! timer, started once per busy spell, notices when it ends and closes the gap.
+
+use kernel::{prelude::*, sync::Arc, time::Delta};
+use netdev::{
+    skb::{DropReason, SkBuff},
+    TxQueue,
+};
+use rdma::{ud::SendQueue, AddressHandle};
+use sendring::Position;
+use support::timer::Timer;
+
+use crate::{
+    interface::Interface,
+    paths::{Paths, Released},
+    stats::TxStats,
+    wire::{Encapsulation, HardwareAddress},
+};
+
+/// Traffic has ended when a whole period passes without a send.
+const IDLE_PERIOD: Delta = Delta::from_millis(4);
+
+pub(crate) struct Transmitter {
+    pub(crate) queue: SendQueue,
+    pub(crate) paths: Paths,
+    mtu: usize,
+    idle_timer: Timer<Interface>,
+    /// While the timer runs: the queue's head when it was started.
+    busy_since: Option<Position>,
+    /// Whether a send completion event is on its way.
+    armed: bool,
+    /// Whether the stack's queue is stopped.
+    stopped: bool,
+}
+
+impl Transmitter {
+    /// The stack's queue is taken to be running.
+    pub(crate) fn new(
+        queue: SendQueue,
+        paths: Paths,
+        mtu: usize,
+        idle_timer: Timer<Interface>,
+    ) -> Self {
+        Self {
+            queue,
+            paths,
+            mtu,
+            idle_timer,
+            busy_since: None,
+            armed: false,
+            stopped: false,
+        }
+    }
+
+    /// Waits for the timer, so it must not be called under the lock.
+    pub(crate) fn into_parts(self) -> (SendQueue, Paths) {
+        (self.queue, self.paths)
+    }
+
+    #[inline]
+    pub(crate) fn transmit(
+        &mut self,
+        interface: &Interface,
+        stack: &TxQueue,
+        packet: SkBuff,
+        more: bool,
+    ) {
+        if let Err((packet, reason)) = self.route(&interface.stats.tx, stack, packet) {
+            interface.stats.tx.discard(packet, reason);
+        }
+        if more && !self.queue.is_stopped() {
+            return;
+        }
+        // A new signal is the moment when the one before it has most likely completed.
+        if self.post() {
+            self.queue.reap(stack);
+        }
+        self.settle(interface, stack);
+    }
+
+    #[inline]
+    fn route(
+        &mut self,
+        stats: &TxStats,
+        stack: &TxQueue,
+        mut packet: SkBuff,
+    ) -> Result<(), (SkBuff, DropReason)> {
+        let address = packet.pull::<HardwareAddress>();
+        let header = Encapsulation::read_from_prefix(packet.head());
+        let (Some(address), Ok((header, _))) = (address, header) else {
+            return Err((packet, DropReason::Truncated));
+        };
+        if !header.is_known() {
+            return Err((packet, DropReason::Protocol));
+        }
+        if packet.len() > self.mtu {
+            return Err((packet, DropReason::TooBig));
+        }
+        // A unicast ARP packet means that one side has doubts about the other.
+        let doubtful = header.is_arp() && !address.gid.is_multicast();
+        match self.paths.find(&address.gid, doubtful) {
+            Some(handle) => stage(&mut self.queue, stats, stack, packet, handle, address.qpn()),
+            None => self.paths.wait(packet, address.gid, address.qpn())?,
+        }
+        Ok(())
+    }
+
+    /// Rings the doorbell, and returns whether that posted a signaled request.
+    #[inline]
+    fn post(&mut self) -> bool {
+        let signaled = self.queue.post();
+        if self.busy_since.is_none() && self.queue.in_flight() > 0 {
+            self.start_idle_timer();
+        }
+        signaled
+    }
+
+    fn start_idle_timer(&mut self) {
+        self.busy_since = Some(self.queue.head());
+        self.idle_timer.start(IDLE_PERIOD);
+    }
+
+    pub(crate) fn idle_timer_expired(&mut self, interface: &Interface, stack: &TxQueue) {
+        self.queue.reap(stack);
+        if self.busy_since.take() == Some(self.queue.head()) {
+            self.queue.close_gap();
+        } else {
+            self.post();
+        }
+        self.settle(interface, stack);
+    }
+
+    pub(crate) fn send_completed(&mut self, interface: &Interface, stack: &TxQueue) {
+        self.armed = false;
+        self.queue.reap(stack);
+        self.settle(interface, stack);
+    }
+
+    /// Draws the consequences of any change to the send queue or the paths.
+    #[inline]
+    pub(crate) fn settle(&mut self, interface: &Interface, stack: &TxQueue) {
+        let stats = &interface.stats.tx;
+        loop {
+            if self.paths.has_releasable() && !self.queue.is_stopped() {
+                self.send_released(stats, stack);
+            }
+            let is_unattended = self.busy_since.is_none() && self.queue.in_flight() > 0;
+            if self.armed || !(is_unattended || self.queue.is_awaited()) {
+                break;
+            }
+            self.armed = !self.queue.arm();
+            if !self.armed {
+                self.queue.reap(stack);
+            }
+        }
+
+        if self.queue.is_stopped() != self.stopped {
+            self.stopped = !self.stopped;
+            if self.stopped {
+                stats.queue_stops.add(1);
+                stack.stop();
+            } else {
+                stats.queue_wakes.add(1);
+                stack.wake();
+            }
+        }
+        if self.queue.has_failed() {
+            interface.events.report_queue_failure();
+        }
+    }
+
+    /// The stack's queue stays stopped while any of these are left, so none is overtaken.
+    #[cold]
+    fn send_released(&mut self, stats: &TxStats, stack: &TxQueue) {
+        self.paths.release(|packet, fate| {
+            match fate {
+                Released::To(handle, qpn) => {
+                    stage(&mut self.queue, stats, stack, packet, handle, qpn)
+                }
+                Released::Unreachable => stats.discard(packet, DropReason::Unreachable),
+            }
+            !self.queue.is_stopped()
+        });
+        self.post();
+    }
+}
+
+#[inline]
+fn stage(
+    queue: &mut SendQueue,
+    stats: &TxStats,
+    stack: &TxQueue,
+    packet: SkBuff,
+    handle: &Arc<AddressHandle>,
+    qpn: u32,
+) {
+    let len = packet.len();
+    match queue.stage(packet, handle, qpn, stack) {
+        Ok(()) => {
+            stats.packets.add(1);
+            stats.bytes.add(len);
+        }
+        Err(reason) => stats.count_drop(reason),
+    }
+}
