@@ -39,7 +39,7 @@ def debug_testbed() -> Iterator[Testbed]:
     yield from _testbed("debug", Machine())
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def icount_testbed() -> Iterator[Testbed]:
     yield from _testbed("stock", Machine(icount=True))
 
@@ -67,38 +67,38 @@ def guest(testbed: Testbed) -> Guest:
 
 @pytest.fixture
 def fabric(testbed: Testbed, fabric_kind: type[Fabric]) -> Fabric:
-    """Each kind of fabric in turn, without nodes or the driver."""
-    return testbed.new_fabric(fabric_kind)
+    """Each kind of fabric in turn, with the driver not loaded."""
+    return testbed.fabric(fabric_kind)
 
 
 @pytest.fixture
 def roce(testbed: Testbed) -> SoftRoce:
     """As `fabric`, for what is peculiar to RoCE."""
-    return testbed.new_fabric(SoftRoce)
+    return testbed.fabric(SoftRoce)
 
 
 @pytest.fixture
-def shared_fabric(testbed: Testbed, fabric_kind: type[Fabric]) -> Fabric:
+def connected_fabric(testbed: Testbed, fabric_kind: type[Fabric]) -> Fabric:
     """The fabric under `nodes`."""
-    return testbed.shared_fabric(fabric_kind)
+    return testbed.connected_fabric(fabric_kind)
 
 
 @pytest.fixture
-def nodes(shared_fabric: Fabric) -> list[Node]:
+def nodes(connected_fabric: Fabric) -> list[Node]:
     """Three connected nodes. Leave them as they were, except that the signal rate is anyone's."""
-    return shared_fabric.nodes
+    return connected_fabric.nodes
 
 
 @pytest.fixture
 def roce_nodes(testbed: Testbed) -> list[Node]:
     """As `nodes`, for what is peculiar to RoCE."""
-    return testbed.shared_fabric(SoftRoce).nodes
+    return testbed.connected_fabric(SoftRoce).nodes
 
 
 @pytest.fixture
 def timed_nodes(timed_testbed: Testbed, fabric_kind: type[Fabric]) -> list[Node]:
     """As `nodes`, on Debian's kernel, in a guest whose clock does not feel the host's load."""
-    return timed_testbed.shared_fabric(fabric_kind).nodes
+    return timed_testbed.connected_fabric(fabric_kind).nodes
 
 
 @pytest.fixture(params=[1, 16, 128], ids="rate{}".format)
@@ -108,13 +108,18 @@ def rate(request: pytest.FixtureRequest) -> int:
 
 
 def pytest_collection_modifyitems(items: list[pytest.Function]) -> None:
-    """Puts the tests that can share a fabric next to each other."""
+    """Puts the tests that can share a fabric next to each other.
 
-    def sharing(item: pytest.Function) -> tuple[bool, bool, int]:
+    The timed ones come last, because their guest keeps a host CPU busy even while it idles.
+    """
+
+    def sharing(item: pytest.Function) -> tuple[bool, bool, str, bool]:
         used = set(item.fixturenames)
-        kind = item.callspec.params["fabric_kind"] if "fabric_kind" in used else "roce"
-        shares = not used.isdisjoint({"shared_fabric", "roce_nodes"})
-        return "testbed" in used, shares, list(FABRICS).index(str(kind))
+        kind = "roce" if used & {"roce", "roce_nodes"} else ""
+        if "fabric_kind" in used:
+            kind = str(item.callspec.params["fabric_kind"])
+        connected = bool(used & {"connected_fabric", "roce_nodes", "timed_nodes"})
+        return "timed_testbed" in used, "testbed" in used, kind, not connected
 
     items.sort(key=sharing)
 

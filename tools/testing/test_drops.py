@@ -15,11 +15,11 @@ MALFORMED = {
 
 
 @pytest.mark.parametrize("cause", MALFORMED)
-def test_malformed_datagram(shared_fabric, cause):
-    sender, receiver, _ = shared_fabric.nodes
+def test_malformed_datagram(connected_fabric, cause):
+    sender, receiver, _ = connected_fabric.nodes
     before = receiver.counters()
     # The last is as large as may be. It shows that the others have been dealt with.
-    shared_fabric.inject(sender, receiver, *MALFORMED[cause], header(IPV4) + bytes(MTU))
+    connected_fabric.inject(sender, receiver, *MALFORMED[cause], header(IPV4) + bytes(MTU))
     change = receiver.await_count("rx_packets", since=before)
     assert change.nonzero("rx_packets", "rx_dropped", *RX_CAUSES) == {
         "rx_packets": 1,

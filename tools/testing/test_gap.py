@@ -85,7 +85,7 @@ def test_namespace_is_deleted_after_three_packets(fabric):
 
 def test_forwarded_packets_do_not_pin_their_origin(fabric):
     router, receiver = fabric.connect(tx_signal_rate=128)
-    origin = fabric.add_node()
+    origin = fabric.add_bystander()
     router.ip(
         f"link add lan up type veth peer lan netns {origin.name}",
         "address add 2001:db8:1::1/64 dev lan",
@@ -99,8 +99,9 @@ def test_forwarded_packets_do_not_pin_their_origin(fabric):
     origin.run(TRACK_CONNECTIONS)
     origin.run(f"traffic udp {receiver.name} {receiver.ipv6} --one-way --sizes 100,200,300")
     origin.delete_namespace()
+    router.run("sysctl net.ipv6.conf.all.forwarding=0")
     assert "lan" not in router.links()
-    assert router.counters()["tx_held_bytes"] == 0
+    assert router.settled_counters()["tx_held_bytes"] == 0
 
 
 def test_down_with_a_gap_is_silent_and_immediate(timed_nodes):

@@ -20,10 +20,12 @@ def test_link_local_addresses_differ_and_answer(nodes):
 
 
 def test_ports_before_and_after_loading(fabric):
-    (early,) = fabric.add_nodes(1)
+    early, late, _ = fabric.nodes
+    fabric.remove_port(late)
     fabric.load_driver()
     assert "UP" not in early.link()["flags"]
-    (late,) = fabric.add_nodes(1)
+    assert "ib0" not in late.links()
+    fabric.add_port(late)
     assert "UP" not in late.link()["flags"]
     assert "ib0" not in fabric.guest.run("ls /sys/class/net")
     bring_up([early, late])
@@ -31,14 +33,15 @@ def test_ports_before_and_after_loading(fabric):
 
 
 def test_next_free_name_is_taken(fabric):
-    (node,) = fabric.add_nodes(1)
+    node = fabric.nodes[0]
     node.ip("link add ib0 type veth peer ib2")
     fabric.load_driver()
     assert node.links()["ib1"]["link_type"] == "infiniband"
+    node.ip("link del ib0")
 
 
 def test_ifconfig(fabric):
-    near, far = fabric.add_nodes(2)
+    near, far, _ = fabric.nodes
     fabric.load_driver()
     bring_up([far])
     near.run(f"ifconfig ib0 {near.ipv4} netmask 255.255.255.0 mtu 1500 up")
@@ -51,8 +54,8 @@ def test_ifconfig(fabric):
 
 
 def test_interface_returns_from_a_deleted_namespace(fabric):
-    owner, far = fabric.add_nodes(2)
-    borrower = fabric.add_node()
+    owner, far, _ = fabric.nodes
+    borrower = fabric.add_bystander()
     fabric.load_driver()
     owner.ip(f"link set ib0 netns {borrower.name}")
     bring_up([borrower, far])

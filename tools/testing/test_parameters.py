@@ -11,7 +11,7 @@ def in_effect(guest):
 
 
 def test_defaults(fabric):
-    (node,) = fabric.add_nodes(1)
+    node = fabric.nodes[0]
     fabric.load_driver()
     assert in_effect(fabric.guest) == (16, 128, 256)
     assert node.rate() == 16
@@ -37,7 +37,7 @@ def test_values_are_clamped_then_rounded(guest, given, effective):
 
 @pytest.mark.parametrize(("value", "rate"), [(0, 1), (2000000000, 8192)])
 def test_extreme_values_carry_traffic(timed_testbed, fabric_kind, value, rate):
-    near, far = timed_testbed.new_fabric(fabric_kind).connect(**dict.fromkeys(NAMES, value))
+    near, far = timed_testbed.fabric(fabric_kind).connect(**dict.fromkeys(NAMES, value))
     assert near.rate() == rate
     near.run(f"traffic udp {far.name} {far.ipv4} --sizes 100 --rounds 9000")
 

@@ -74,11 +74,12 @@ def test_wire_format(roce_nodes, kind):
 
 
 def test_silent_until_up(roce):
-    (node,) = roce.add_nodes(1)
+    node = roce.nodes[0]
+    sent = node.links()["eth0"]["stats64"]["tx"]
     roce.load_driver()
     node.ip(f"address add {node.ipv4}/24 dev ib0")
     assert joined_groups(node) == set()
-    assert node.links()["eth0"]["stats64"]["tx"]["packets"] == 0
+    assert node.links()["eth0"]["stats64"]["tx"] == sent
 
     node.ip("link set ib0 up")
     node.await_carrier()
@@ -104,6 +105,8 @@ def test_carrier_follows_the_underlay(roce, cause):
     near.exchange(far)
     assert near.hardware_address() == address
     assert [line for line in near.log() if "no carrier" in line] == [IS_DOWN]
+    # Soft-RoCE's own QP1 does not survive this, so the next test needs a new port.
+    roce.remove_port(near)
 
 
 def test_address_follows_the_underlay(roce):
@@ -119,7 +122,7 @@ def test_address_follows_the_underlay(roce):
 
 
 def test_reason_for_no_carrier_is_logged_once_up(roce):
-    (node,) = roce.add_nodes(1)
+    node = roce.nodes[0]
     node.ip("address flush dev eth0")
     roce.load_driver()
     assert node.log() == []
@@ -139,11 +142,11 @@ def test_mtu_follows_the_underlay(roce):
             await_mtu(node, mtu)
         near.reach(far)
         near.run(f"traffic udp {far.name} {far.ipv4} --sizes {mtu - 28},9000")
-    assert near.log() == [TOO_SMALL] * len(roce.nodes)
+    assert near.log() == [TOO_SMALL] * 2
 
 
 def test_mtu_follows_while_down_and_respects_the_administrator(roce):
-    (node,) = roce.add_nodes(1)
+    node = roce.nodes[0]
     roce.load_driver()
     node.ip("link set ib0 mtu 1800", "link set eth0 mtu 1500")
     await_mtu(node, 1020)
@@ -153,7 +156,7 @@ def test_mtu_follows_while_down_and_respects_the_administrator(roce):
 
 
 def test_vlan_underlay(roce):
-    near, far = roce.add_nodes(2)
+    near, far, _ = roce.nodes
     for node in near, far:
         node.ip(
             "address flush dev eth0",
@@ -164,10 +167,13 @@ def test_vlan_underlay(roce):
     bring_up([near, far])
     assert near.hardware_address()[4:] == gid(underlay_address(near))
     near.exchange(far)
+    for node in near, far:
+        node.ip("link del vlan7")
+        node.await_carrier(present=False)
 
 
 def test_each_port_of_a_namespace_gets_an_interface(roce):
-    (node,) = roce.add_nodes(1)
+    node = roce.nodes[0]
     roce.load_driver()
     node.ip("link add eth1 type veth peer eth2")
     node.run("rdma link add second type rxe netdev eth1")

@@ -64,7 +64,7 @@ def test_every_pair_talks_at_once(nodes):
 
 
 def test_first_packet_to_a_neighbour_is_not_lost(fabric):
-    near, far = fabric.add_nodes(2)
+    near, far, _ = fabric.nodes
     fabric.load_driver()
     bring_up([near])
     bring_up([far])

@@ -23,16 +23,16 @@ echo 1 >ipv6/conf/default/keep_addr_on_down
 
 
 class Fabric(ABC):
-    """A switch and its nodes, in a guest that has neither yet, nor the driver."""
+    """Three nodes on a switch. A port takes seconds to make, so they last from test to test."""
 
     def __init__(self, guest: Guest) -> None:
         self.guest = guest
-        self.nodes: list[Node] = []
+        self.nodes = [Node(guest, number) for number in (1, 2, 3)]
         guest.run(QUIET_STACK)
 
     @abstractmethod
-    def add_node(self) -> Node:
-        """A namespace, and all that it needs short of an RDMA port."""
+    def restore(self) -> None:
+        """Makes any missing namespace or port, and resets the ports. The driver is not loaded."""
 
     @abstractmethod
     def add_port(self, node: Node) -> None:
@@ -48,7 +48,7 @@ class Fabric(ABC):
 
     @abstractmethod
     def dismantle(self) -> None:
-        """Unloads the driver, and leaves the guest as it was found."""
+        """Leaves the guest as it was found. The driver is not loaded."""
 
     def load_driver(self, **parameters: int) -> None:
         settings = " ".join(f"{name}={value}" for name, value in parameters.items())
@@ -57,22 +57,22 @@ class Fabric(ABC):
     def unload_driver(self) -> None:
         self.guest.run("[[ ! -e /sys/module/ipoib_rs ]] || rmmod ipoib_rs")
 
-    def add_nodes(self, count: int) -> list[Node]:
-        """Nodes that have their ports."""
-        nodes = [self.add_node() for _ in range(count)]
-        for node in nodes:
-            self.add_port(node)
-        return nodes
+    def add_bystander(self) -> Node:
+        """A namespace with no port, which the test must delete."""
+        node = Node(self.guest, len(self.nodes) + 1)
+        self.guest.run(f"ip netns add {node.name}")
+        return node
 
     def connect(self, count: int = 2, **parameters: int) -> list[Node]:
-        """Nodes with the driver loaded and ib0 up, the first having reached the others."""
-        nodes = self.add_nodes(count)
+        """Loads the driver, and returns that many nodes with ib0 up."""
+        nodes = self.nodes[:count]
         self.load_driver(**parameters)
         bring_up(nodes)
         return nodes
 
 
 def bring_up(nodes: Sequence[Node]) -> None:
+    """Returns once the first has reached the others."""
     for node in nodes:
         node.bring_up()
     for node in nodes:

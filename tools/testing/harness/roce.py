@@ -16,6 +16,7 @@ from .node import Node
 QKEY = 0x80000B1B
 UNDERLAY_MTU = 2200
 SWITCH_MTU = 9000
+SWITCH_GROUP = 1
 
 
 def underlay_address(node: Node) -> str:
@@ -34,32 +35,38 @@ def rdma_device(node: Node) -> str:
     return f"rxe{node.number}"
 
 
+def _adding_port(node: Node) -> str:
+    return node.inside(f"rdma link add {rdma_device(node)} type rxe netdev eth0")
+
+
+def _restoring(node: Node) -> str:
+    return f"""
+        [[ -e /run/netns/{node.name} ]] || ip -batch - <<<'netns add {node.name}
+            link add {switch_port(node)} up group {SWITCH_GROUP} mtu {SWITCH_MTU} master switch \\
+                type veth peer eth0 netns {node.name} address {underlay_mac(node)}'
+        {node.inside("ip -batch -")} <<<'link set lo up
+            link set eth0 addrgenmode none mtu {UNDERLAY_MTU}
+            link set eth0 up
+            address flush dev eth0
+            address add {underlay_address(node)}/24 dev eth0'
+        [[ -e /sys/class/infiniband/{rdma_device(node)} ]] || {_adding_port(node)}
+    """
+
+
 class SoftRoce(Fabric):
     def __init__(self, guest: Guest) -> None:
         super().__init__(guest)
-        guest.run("""
-            [[ -e /sys/module/rdma_rxe ]] || modprobe rdma_rxe
-            ip link add name switch up type bridge mcast_snooping 0
+        guest.run(f"""
+            modprobe rdma_rxe
+            ip link add name switch up group {SWITCH_GROUP} type bridge mcast_snooping 0
         """)
 
-    def add_node(self) -> Node:
-        node = Node(self.guest, len(self.nodes) + 1)
-        self.nodes.append(node)
-        self.guest.run(
-            f"ip -batch - <<<'netns add {node.name}\n"
-            f"link add {switch_port(node)} up mtu {SWITCH_MTU} master switch type veth "
-            f"peer eth0 netns {node.name} mtu {UNDERLAY_MTU} address {underlay_mac(node)}'"
-        )
-        node.ip(
-            "link set lo up",
-            "link set eth0 addrgenmode none",
-            f"address add {underlay_address(node)}/24 dev eth0",
-            "link set eth0 up",
-        )
-        return node
+    def restore(self) -> None:
+        for job in [self.guest.start(_restoring(node)) for node in self.nodes]:
+            job.output()
 
     def add_port(self, node: Node) -> None:
-        node.run(f"rdma link add {rdma_device(node)} type rxe netdev eth0")
+        self.guest.run(_adding_port(node))
 
     def remove_port(self, node: Node) -> None:
         node.run(f"rdma link del {rdma_device(node)}")
@@ -70,17 +77,11 @@ class SoftRoce(Fabric):
         sender.run(f"traffic inject {route} {qpn} {QKEY} {' '.join(p.hex() for p in payloads)}")
 
     def dismantle(self) -> None:
-        self.unload_driver()
         # A namespace goes in the background, so first delete whatever has a name outside it.
-        self.guest.run("""
+        self.guest.run(f"""
             shopt -s nullglob
             cd /sys/class/infiniband
-            for device in *; do echo "link del $device"; done | rdma -batch -
-            {
-                cd /sys/class/net
-                for link in port* switch; do echo "link set $link group 1"; done
-                echo "link del group 1"
-                cd /run/netns
-                for namespace in *; do echo "netns del $namespace"; done
-            } | ip -batch -
+            for device in *; do rdma link del $device; done
+            ip link del group {SWITCH_GROUP}
+            ip -all netns del
         """)

@@ -5,9 +5,6 @@ from contextlib import ExitStack
 from vm import Guest, Image, Machine
 
 from .fabric import Fabric
-from .node import Node
-
-SHARED_NODES = 3
 
 
 class Testbed:
@@ -17,7 +14,7 @@ class Testbed:
         self._running = ExitStack()
         self._guest: Guest | None = None
         self._fabric: Fabric | None = None
-        self._shared: list[Node] = []
+        self._connected = False
 
     def empty_guest(self) -> Guest:
         """The guest, with no fabric and none of the project's modules."""
@@ -26,29 +23,34 @@ class Testbed:
         self._dismantle()
         return self._guest
 
-    def new_fabric[F: Fabric](self, kind: type[F]) -> F:
-        self._fabric = fabric = kind(self.empty_guest())
-        return fabric
+    def fabric[F: Fabric](self, kind: type[F]) -> F:
+        """A fabric on which the driver is not loaded."""
+        self._unload()
+        if not isinstance(self._fabric, kind):
+            self._fabric = kind(self.empty_guest())
+        self._fabric.restore()
+        return self._fabric
 
-    def shared_fabric[F: Fabric](self, kind: type[F]) -> F:
-        """A fabric of connected nodes, which the next test may get too."""
-        if self._shared and isinstance(self._fabric, kind):
+    def connected_fabric[F: Fabric](self, kind: type[F]) -> F:
+        """A fabric with every ib0 up, which the next test may get as this one leaves it."""
+        if self._connected and isinstance(self._fabric, kind):
             return self._fabric
-        fabric = self.new_fabric(kind)
-        self._shared = fabric.connect(SHARED_NODES)
+        fabric = self.fabric(kind)
+        fabric.connect(len(fabric.nodes))
+        self._connected = True
         return fabric
 
     def end_test(self) -> None:
         """Cleans up after a test, and fails if the kernel has reported a fault."""
         if self._guest:
             self._guest.kill_jobs()
-            if not self._shared:
-                self._dismantle()
+            if not self._connected:
+                self._unload()
             self._guest.check_log()
 
     def discard(self) -> list[str]:
         """Switches off a guest whose state is in doubt, and returns the end of its log."""
-        guest, self._guest, self._fabric, self._shared = self._guest, None, None, []
+        guest, self._guest, self._fabric, self._connected = self._guest, None, None, False
         self._running.close()
         return guest.log() if guest else []
 
@@ -60,7 +62,13 @@ class Testbed:
                 self._guest.audit()
                 self._guest.check_log()
 
+    def _unload(self) -> None:
+        if self._fabric:
+            self._fabric.unload_driver()
+        self._connected = False
+
     def _dismantle(self) -> None:
+        self._unload()
         if self._fabric:
             self._fabric.dismantle()
-        self._fabric, self._shared = None, []
+        self._fabric = None
