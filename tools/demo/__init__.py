@@ -1,0 +1,1 @@
+"""`make demo`: the driver at work, as a transcript of a shell."""
