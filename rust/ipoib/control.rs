@@ -6,39 +6,42 @@
 //! data path exactly when the interface is up and the link works. The RTNL comes before the mutex,
 //! and the transmit queue's lock after it.
 
-use kernel::{
-    prelude::*,
-    sync::Arc,
-    time::{Delta, Instant, Monotonic},
-};
+use kernel::{prelude::*, sync::Arc, time::Delta};
 use netdev::{Level, Rtnl};
-use rdma::{Gid, Path, PortAttributes};
+use rdma::PortAttributes;
 
 use crate::{
     interface::Interface,
-    link::{Identity, Link, Parameters, Problem},
+    link::{Identity, Link, Parameters},
     paths::Paths,
+    problem::Problem,
     table::Section,
 };
 
 mod data_path;
+mod resolver;
 
 use data_path::DataPath;
+use resolver::Resolver;
 
 /// How soon to look at the link again, when something could not be done.
 const RETRY_DELAY: Delta = Delta::from_millis(250);
-/// A path in use is checked this often, and an unused one is forgotten after twice this.
-const SWEEP_PERIOD: Delta = Delta::from_secs(30);
+
+struct Running {
+    parameters: Parameters,
+    data_path: DataPath,
+    resolver: Resolver,
+}
 
 pub(crate) struct Control {
     link: KBox<dyn Link>,
     is_up: bool,
-    running: Option<(Parameters, DataPath)>,
-    /// What the log last said.
+    running: Option<Running>,
     problem: Option<Problem>,
+    /// What the log last said.
+    logged: Option<Problem>,
     needs_retry: bool,
-    /// When the paths were last swept, or began to be used. Absent while there are none.
-    swept: Option<Instant<Monotonic>>,
+    needs_subscribing: bool,
 }
 
 impl Control {
@@ -48,8 +51,9 @@ impl Control {
             is_up: false,
             running: None,
             problem: None,
+            logged: None,
             needs_retry: false,
-            swept: None,
+            needs_subscribing: false,
         }
     }
 
@@ -69,7 +73,7 @@ impl Control {
 
     pub(crate) fn stop(&mut self, interface: &Interface, rtnl: &Rtnl) {
         self.is_up = false;
-        self.problem = None;
+        self.report(interface, None);
         interface.netdev.set_carrier(rtnl, false);
         self.halt(interface);
         self.link.disconnect(rtnl);
@@ -81,49 +85,49 @@ impl Control {
             return;
         }
         let wanted = self.link.connect(rtnl);
-        if self.running.as_ref().map(|(parameters, _)| *parameters) != wanted.ok() {
+        if self.running.as_ref().map(|running| &running.parameters) != wanted.as_ref().ok() {
             self.halt(interface);
         }
         let outcome = wanted.and_then(|parameters| match self.running {
             Some(_) => Ok(()),
-            None => Paths::new(interface.events.waker.clone())
-                .and_then(|paths| self.start(interface, parameters, paths))
+            None => self
+                .start(interface, parameters)
                 .map_err(|error| Problem::Failed("start the queue pair", error)),
         });
         interface.netdev.set_carrier(rtnl, outcome.is_ok());
-
-        let problem = outcome.err().or_else(|| self.link.complaint());
-        if let Some(new) = problem.filter(|_| problem != self.problem) {
-            interface.netdev.log(Level::Notice, fmt!("{new}"));
-        }
-        self.problem = problem;
-        self.needs_retry |= matches!(problem, Some(Problem::Failed(..)));
+        self.report(interface, outcome.err().or_else(|| self.link.complaint()));
     }
 
-    fn start(
-        &mut self,
-        interface: &Arc<Interface>,
-        parameters: Parameters,
-        paths: Paths,
-    ) -> Result {
-        match self.link.handle(parameters.loopback) {
-            Ok(loopback) => {
-                let data_path = DataPath::start(interface, &parameters, loopback, paths)?;
-                self.running = Some((parameters, data_path));
-                Ok(())
-            }
-            Err(error) => {
-                data_path::abandon(interface, Some(paths));
-                Err(error)
+    fn report(&mut self, interface: &Interface, problem: Option<Problem>) {
+        self.needs_retry |= matches!(problem, Some(Problem::Failed(..)));
+        self.problem = problem;
+        match problem {
+            None => self.logged = None,
+            Some(Problem::Joining) => (),
+            Some(_) if problem == self.logged => (),
+            Some(_) if !netdev::ratelimit() => self.needs_retry = true,
+            Some(new) => {
+                interface.netdev.log(Level::Notice, fmt!("{new}"));
+                self.logged = problem;
             }
         }
+    }
+
+    fn start(&mut self, interface: &Arc<Interface>, parameters: Parameters) -> Result {
+        let paths = Paths::new(interface.events.waker.clone())?;
+        self.running = Some(Running {
+            data_path: DataPath::start(interface, &parameters, paths)?,
+            resolver: Resolver::new(parameters.source.clone()),
+            parameters,
+        });
+        Ok(())
     }
 
     fn halt(&mut self, interface: &Interface) {
         let paths = self
             .running
             .take()
-            .and_then(|(_, data_path)| data_path.stop(interface));
+            .and_then(|running| running.data_path.stop(interface));
         data_path::abandon(interface, paths);
         self.link.cancel_resolving();
     }
@@ -131,7 +135,7 @@ impl Control {
     /// Restarts a queue pair that is in error. Its number, and so our address, stays, and packets
     /// wait in the stack meanwhile.
     fn recover(&mut self, interface: &Arc<Interface>) {
-        let Some((parameters, data_path)) = self.running.take() else {
+        let Some(running) = self.running.take() else {
             return;
         };
         if netdev::ratelimit() {
@@ -139,61 +143,35 @@ impl Control {
                 .netdev
                 .log(Level::Notice, fmt!("recovering from a queue pair error"));
         }
-        let paths = data_path.stop(interface).ok_or(EINVAL);
-        match paths.and_then(|paths| self.start(interface, parameters, paths)) {
-            Ok(()) => interface.stats.recoveries.add(1),
+        let paths = running.data_path.stop(interface).ok_or(EINVAL);
+        match paths.and_then(|paths| DataPath::start(interface, &running.parameters, paths)) {
+            Ok(data_path) => {
+                self.running = Some(Running {
+                    data_path,
+                    ..running
+                });
+                interface.stats.recoveries.add(1);
+            }
             Err(_) => {
                 self.halt(interface);
-                interface.events.report_link_change();
+                interface.events.link_changed.raise();
             }
         }
     }
 
-    /// Starts the look-ups that the transmit path has asked for, and gives it those that ended.
-    fn resolve_paths(&mut self, interface: &Interface) {
-        let questions = interface.with_transmitter(|tx, _| tx.paths.take_questions());
-        for destination in questions.unwrap_or_default() {
-            if let Some(outcome) = self.link.resolve(destination).transpose() {
-                self.answer(interface, destination, outcome);
-            }
-        }
-        while let Some((destination, outcome)) = self.link.next_resolved() {
-            self.answer(interface, destination, outcome);
+    /// Whatever happened to our port may have happened to others, so no path can be trusted.
+    fn handle_port_event(&mut self, interface: &Interface) {
+        interface.stats.port_events.add(1);
+        self.link.retry_now();
+        for section in Section::all() {
+            interface.with_transmitter(|tx, _| tx.paths.doubt(&section));
         }
     }
 
-    fn answer(&self, interface: &Interface, destination: Gid, outcome: Result<Path>) {
-        let handle = outcome.and_then(|path| {
-            match interface
-                .with_transmitter(|tx, _| tx.paths.current(&destination))
-                .flatten()
-            {
-                Some(current) if *current.path() == path => Ok(current),
-                _ => self.link.handle(path),
-            }
-        });
-        interface.with_transmitter(|tx, stack| {
-            tx.paths.answer(&destination, handle.ok());
-            tx.settle(interface, stack);
-        });
-    }
-
-    /// Ages the paths, and returns when that is next due.
-    fn sweep_paths(&mut self, interface: &Interface) -> Option<Delta> {
-        if self
-            .swept
-            .is_some_and(|swept| swept.elapsed() >= SWEEP_PERIOD)
-        {
-            for section in Section::all() {
-                interface.with_transmitter(|tx, _| tx.paths.sweep(&section));
-            }
-            self.swept = None;
-        }
-        if interface.with_transmitter(|tx, _| tx.paths.is_empty()) != Some(false) {
-            self.swept = None;
-            return None;
-        }
-        Some(SWEEP_PERIOD - self.swept.get_or_insert_with(Instant::now).elapsed())
+    fn subscribe(&mut self, interface: &Interface) -> Result {
+        let addresses = interface.netdev.multicast_addresses()?;
+        self.link
+            .subscribe(&mut addresses.iter().map(|address| address.gid))
     }
 
     /// Has the worker look at the link again soon.
@@ -208,11 +186,28 @@ impl Control {
 
     /// The part of the worker's job that needs no RTNL. Returns when it is next due.
     pub(crate) fn maintain(&mut self, interface: &Arc<Interface>) -> Option<Delta> {
-        if interface.events.queue_failed.take() {
+        let events = &interface.events;
+        if events.queue_failed.take() {
             self.recover(interface);
         }
-        self.resolve_paths(interface);
-        let next_sweep = self.sweep_paths(interface);
-        self.needs_retry.then_some(RETRY_DELAY).or(next_sweep)
+        if events.port_event.take() {
+            self.handle_port_event(interface);
+        }
+        if events.subscriptions_changed.take() || self.needs_subscribing {
+            self.needs_subscribing = self.subscribe(interface) == Err(ENOMEM);
+        }
+
+        let mut resolver = self.running.as_mut().map(|running| &mut running.resolver);
+        let next_sweep = resolver.as_mut().and_then(|resolver| {
+            resolver.ask(interface, &mut *self.link);
+            resolver.sweep(interface, &mut *self.link)
+        });
+        let next_poll = self.link.poll(&mut |destination, answer| {
+            if let Some(resolver) = &resolver {
+                resolver.answer(interface, destination, answer);
+            }
+        });
+        let retry = (self.needs_retry || self.needs_subscribing).then_some(RETRY_DELAY);
+        [next_sweep, next_poll, retry].into_iter().flatten().min()
     }
 }

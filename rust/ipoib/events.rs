@@ -6,74 +6,66 @@ use kernel::{
     new_mutex,
     prelude::*,
     sync::{
-        atomic::{Atomic, AtomicFlag, Full, Relaxed, Release},
+        atomic::{Atomic, AtomicFlag, Relaxed, Release},
         Arc, Mutex,
     },
 };
 use netdev::{lower::DeviceId, napi::Napi};
 use rdma::CompletionHandler;
-use support::{work::Waker, Counter};
+use support::{
+    work::{Flag, Waker, Worker},
+    Counter,
+};
 
 use crate::rx::Receiver;
-
-/// News that one context posts and another takes.
-pub(crate) struct Flag(AtomicFlag);
-
-impl Flag {
-    fn new() -> Self {
-        Self(AtomicFlag::new(false))
-    }
-
-    fn raise(&self) {
-        self.0.store(true, Release);
-    }
-
-    pub(crate) fn take(&self) -> bool {
-        self.0.xchg(false, Full)
-    }
-}
 
 /// News for the worker.
 pub(crate) struct Events {
     pub(crate) waker: Arc<Waker>,
-    pub(crate) link_changed: Flag,
-    pub(crate) queue_failed: Flag,
-    /// The devices whose changes matter. While the first is zero, all do.
+    /// The state of the port, or of the devices below it, may have changed.
+    pub(crate) link_changed: Arc<Flag>,
+    /// The fabric may have changed too.
+    pub(crate) port_event: Arc<Flag>,
+    pub(crate) queue_failed: Arc<Flag>,
+    /// The stack wants other groups.
+    pub(crate) subscriptions_changed: Arc<Flag>,
+    pub(crate) membership_changed: Arc<Flag>,
+    pub(crate) path_answered: Arc<Flag>,
+    pub(crate) join_failures: Counter,
+    /// The devices whose changes matter.
     watched: [Atomic<DeviceId>; 2],
 }
 
 impl Events {
-    pub(crate) fn new(waker: Arc<Waker>) -> Result<Arc<Self>> {
+    /// Stands for every device, in [`Self::watch`].
+    pub(crate) const ANY_DEVICE: DeviceId = DeviceId::MAX;
+
+    pub(crate) fn new(worker: &Worker) -> Result<Arc<Self>> {
         let this = Self {
-            waker,
-            link_changed: Flag::new(),
-            queue_failed: Flag::new(),
+            waker: worker.waker(),
+            link_changed: worker.flag()?,
+            port_event: worker.flag()?,
+            queue_failed: worker.flag()?,
+            subscriptions_changed: worker.flag()?,
+            membership_changed: worker.flag()?,
+            path_answered: worker.flag()?,
+            join_failures: Counter::default(),
             watched: [Atomic::new(0), Atomic::new(0)],
         };
         Ok(Arc::new(this, GFP_KERNEL)?)
     }
 
-    pub(crate) fn report_link_change(&self) {
-        self.link_changed.raise();
-        self.waker.wake();
-    }
-
-    #[cold]
-    pub(crate) fn report_queue_failure(&self) {
-        self.queue_failed.raise();
-        self.waker.wake();
-    }
-
-    pub(crate) fn watch(&self, devices: [Option<DeviceId>; 2]) {
+    pub(crate) fn watch(&self, devices: [DeviceId; 2]) {
         for (watched, device) in self.watched.iter().zip(devices) {
-            watched.store(device.unwrap_or(0), Relaxed);
+            watched.store(device, Relaxed);
         }
     }
 }
 
 impl rdma::event::Subscriber for Events {
     fn port_changed(&self) {
-        self.report_link_change();
+        self.port_event.raise();
+        self.link_changed.raise();
     }
 }
 
@@ -103,8 +95,8 @@ impl netdev::notifier::Subscriber for Watchers {
     fn device_changed(&self, device: DeviceId) {
         for events in self.list.lock().iter() {
             let watched = events.watched.each_ref().map(|id| id.load(Relaxed));
-            if watched[0] == 0 || watched.contains(&device) {
-                events.report_link_change();
+            if watched.contains(&Events::ANY_DEVICE) || watched.contains(&device) {
+                events.link_changed.raise();
             }
         }
     }
@@ -125,7 +117,7 @@ impl Drop for Watcher {
 /// News for the NAPI poll, which serves both completion queues.
 pub(crate) struct Interrupts {
     pub(crate) napi: Arc<Napi<Receiver>>,
-    pub(crate) send_completed: Flag,
+    pub(crate) send_completed: AtomicFlag,
     pub(crate) sends: Counter,
     pub(crate) receives: Counter,
 }
@@ -134,7 +126,7 @@ impl Interrupts {
     pub(crate) fn new(napi: Arc<Napi<Receiver>>) -> Result<Arc<Self>> {
         let this = Self {
             napi,
-            send_completed: Flag::new(),
+            send_completed: AtomicFlag::new(false),
             sends: Counter::default(),
             receives: Counter::default(),
         };
@@ -147,7 +139,7 @@ pub(crate) struct SendInterrupt(pub(crate) Arc<Interrupts>);
 impl CompletionHandler for SendInterrupt {
     fn completion_event(&self) {
         self.0.sends.add(1);
-        self.0.send_completed.raise();
+        self.0.send_completed.store(true, Release);
         self.0.napi.schedule();
     }
 }

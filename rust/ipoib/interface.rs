@@ -19,6 +19,7 @@ use netdev::{
     Config, Device, Driver, Rtnl, Statistics, TxQueue,
 };
 use rdma::{
+    client::ConnectRequest,
     ud::{Direction, QueuePair},
     Port, ProtectionDomain,
 };
@@ -28,7 +29,7 @@ use support::{timer, work::Job};
 use crate::{
     control::Control,
     events::{Events, Interrupts, ReceiveInterrupt, SendInterrupt},
-    link::{roce::Roce, Identity},
+    link::{self, Identity},
     stats::{self, Stats},
     table::Section,
     tunables::Tunables,
@@ -42,6 +43,9 @@ const MIN_MTU: u32 = 72;
 pub(crate) struct Interface {
     #[pin]
     control: Mutex<Control>,
+    /// A lock of its own, since `rdma_cm` reads it and must not wait for a wedged adapter.
+    #[pin]
+    identity: Mutex<Identity>,
     pub(crate) netdev: Device<Self>,
     pub(crate) pair: Arc<QueuePair>,
     pub(crate) interrupts: Arc<Interrupts>,
@@ -86,14 +90,12 @@ impl Interface {
         };
         let domain = ProtectionDomain::new(port.device(), crate::NAME)?;
         let pair = QueuePair::new(&domain, port, send, receive)?;
-        let link = KBox::new(
-            Roce::new(port.clone(), pair.clone(), events.clone()),
-            GFP_KERNEL,
-        )?;
+        let link = link::new(port.clone(), pair.clone(), events.clone())?;
 
         let bus_info = port.device().name()?;
         let this = pin_init!(Self {
             control <- new_mutex!(Control::new(link)),
+            identity <- new_mutex!(Identity::default()),
             netdev,
             pair,
             interrupts,
@@ -149,6 +151,9 @@ impl Interface {
     }
 
     fn show(&self, rtnl: &Rtnl, identity: &Identity) {
+        *self.identity.lock() = *identity;
+        self.netdev
+            .set_broadcast(rtnl, &HardwareAddress::broadcast(identity.pkey));
         let address = HardwareAddress::new(self.pair.number(), identity.gid);
         if self.netdev.set_address(rtnl, &address) {
             self.unannounced.store(self.netdev.is_up(), Relaxed);
@@ -160,6 +165,14 @@ impl Interface {
         let _ = self.netdev.set_mtu(rtnl, wanted.min(link_mtu));
         // That went through `change_mtu`, but was not the administrator's wish.
         self.wanted_mtu.store(wanted, Relaxed);
+    }
+
+    /// Whether an `rdma_cm` connection is for one of our IP addresses.
+    pub(crate) fn is_target_of(&self, request: &ConnectRequest) -> bool {
+        let identity = *self.identity.lock();
+        request.port == self.port.number()
+            && wire::full_pkey(request.pkey) == Some(identity.pkey)
+            && request.gid.is_none_or(|gid| gid == identity.gid)
     }
 
     /// Lists the destinations that have a path.
@@ -220,7 +233,11 @@ impl Driver for Interface {
     }
 
     fn tx_timeout(&self) {
-        self.events.report_queue_failure();
+        self.events.queue_failed.raise();
+    }
+
+    fn multicast_changed(&self) {
+        self.events.subscriptions_changed.raise();
     }
 
     fn change_mtu(&self, _: &Rtnl, wanted: u32) -> u32 {

@@ -8,8 +8,8 @@
 #![forbid(unsafe_code)]
 
 use kernel::{debugfs, prelude::*, sync::Arc};
-use netdev::notifier::Subscription;
-use rdma::client::{Client, Registration};
+use netdev::{lower::LowerDevice, notifier::Subscription, LinkKind};
+use rdma::client::{Client, ConnectRequest, Registration};
 
 mod control;
 mod events;
@@ -17,6 +17,8 @@ mod interface;
 mod link;
 mod paths;
 mod port;
+mod port_list;
+mod problem;
 mod rx;
 mod stats;
 mod table;
@@ -26,6 +28,7 @@ mod wire;
 
 use events::Watchers;
 use port::AttachedPort;
+use port_list::PortList;
 use tunables::Tunables;
 
 module! {
@@ -39,12 +42,15 @@ support::parameters! {
     tx_signal_rate = 16, "Sends per completion: a power of two, 1 to send_queue_size (default 16)";
     send_queue_size = 128, "Send queue entries: a power of two, 128 to 8192 (default 128)";
     recv_queue_size = 256, "Receive queue entries: a power of two, 2 to 8192 (default 256)";
+    ports: Text = c"", "Ports to use, as DEVICE[:PORT],... (default all)";
+    coexist: Switch = false, "Load beside ib_ipoib, for tests and benchmarks (default 0)";
 }
 
 const NAME: &CStr = c"ipoib_rs";
 
 struct Ipoib {
     tunables: Tunables,
+    ports: PortList<'static>,
     debugfs: debugfs::Dir,
     watchers: Arc<Watchers>,
 }
@@ -55,22 +61,52 @@ impl Client for Ipoib {
 
     fn attach(&self, device: &Arc<rdma::Device>) -> Result<Self::Attachment> {
         let mut attached = KVec::new();
-        for port in device.ports().filter(rdma::Port::is_roce_v2) {
+        let name = device.name()?;
+        for port in device.ports().filter(link::is_supported) {
+            let (name, number) = (&*name, port.number());
+            if !self.ports.contains(name.to_bytes(), number) {
+                pr_info!("no interface for {name} port {number}: it is not in ports=\n");
+                continue;
+            }
             match AttachedPort::new(&port, self) {
                 Ok(port) => attached.push(port, GFP_KERNEL)?,
-                Err(error) => {
-                    let (name, number) = (device.name()?, port.number());
-                    pr_warn!("no interface for {} port {number}: {error:?}\n", &*name);
-                }
+                Err(error) => pr_warn!("no interface for {name} port {number}: {error:?}\n"),
             }
         }
         Ok(attached)
+    }
+
+    fn find_netdev(attached: &Self::Attachment, request: &ConnectRequest) -> Option<LowerDevice> {
+        attached.iter().find_map(|port| port.find_netdev(request))
     }
 }
 
 struct Module {
     _client: Registration<Ipoib>,
     _notifier: Subscription<Watchers>,
+    _kind: Option<LinkKind>,
+}
+
+fn chosen_ports() -> Result<PortList<'static>> {
+    let text = ports.get().to_str().map_err(|_| "that");
+    text.and_then(PortList::parse).map_err(|item| {
+        pr_err!("ports: '{item}' is not DEVICE or DEVICE:PORT, with ports numbered from 1\n");
+        EINVAL
+    })
+}
+
+/// Keeps `ib_ipoib` out, loaded before us or after. Its `ip link add` would take our interface for
+/// one of its own and crash, and it would answer `rdma_cm` for our addresses.
+fn exclude_ib_ipoib() -> Result<LinkKind> {
+    LinkKind::claim(c"ipoib").map_err(|error| {
+        if error != EEXIST {
+            return error;
+        }
+        pr_err!(
+            "ib_ipoib is loaded: run 'rmmod ib_ipoib' first (or, only for tests, give coexist=1)\n"
+        );
+        EBUSY
+    })
 }
 
 impl kernel::Module for Module {
@@ -84,15 +120,19 @@ impl kernel::Module for Module {
         recv_queue_size.set(tunables.recv_queue_size.try_into()?);
         tx_signal_rate.set(tunables.rate.get().try_into()?);
 
+        let chosen = chosen_ports()?;
+        let kind = (!coexist.get()).then(exclude_ib_ipoib).transpose()?;
         let debugfs = debugfs::Dir::new(NAME);
         let watchers = Watchers::new()?;
         Ok(Self {
             _notifier: Subscription::new(watchers.clone())?,
             _client: Registration::new(Ipoib {
                 tunables,
+                ports: chosen,
                 debugfs,
                 watchers,
             })?,
+            _kind: kind,
         })
     }
 }

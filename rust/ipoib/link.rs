@@ -2,68 +2,59 @@
 
 //! All that depends on the kind of port: addresses, groups and paths.
 
-use kernel::{fmt, prelude::*, sync::Arc};
-use netdev::{lower::Name, Rtnl};
-use rdma::{AddressHandle, Gid, Path, PortAttributes};
+use kernel::{prelude::*, sync::Arc, time::Delta};
+use netdev::Rtnl;
+use rdma::{ud::QueuePair, Gid, Path, Port, PortAttributes, SourceGid};
 
-pub(crate) mod roce;
+use crate::{events::Events, problem::Problem};
+
+mod infiniband;
+mod roce;
 
 /// What the data path needs to know of a working link. It is restarted when any of this changes.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, PartialEq)]
 pub(crate) struct Parameters {
-    pub(crate) gid: Gid,
+    pub(crate) source: SourceGid,
+    /// What identifies our datagrams when they have no routing header.
+    pub(crate) lid: u16,
     /// Where broadcasts go, on the wire.
     pub(crate) broadcast: Gid,
     /// The longest datagram.
     pub(crate) mtu: u32,
     pub(crate) qkey: u32,
+    pub(crate) pkey: u16,
     pub(crate) pkey_index: u16,
     /// The way to our own port.
     pub(crate) loopback: Path,
-    /// Moves when address handles made before have become useless.
-    pub(crate) epoch: u32,
 }
 
 /// What the interface shows of a link, working or not.
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Identity {
     pub(crate) gid: Gid,
+    pub(crate) pkey: u16,
     /// The longest datagram.
     pub(crate) mtu: u32,
 }
 
-/// Something that an administrator can mend.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Problem {
-    NoUnderlay,
-    UnderlayDown(Name),
-    NoUnderlayAddress(Name),
-    /// A step that failed, and will be tried again.
-    Failed(&'static str, Error),
-    /// The only one that leaves carrier on.
-    MtuTooSmall(u32, Name),
+/// What is known of the way to a destination.
+#[derive(Clone, Copy)]
+pub(crate) enum Answer {
+    Found(Path),
+    /// There is none.
+    Unreachable,
+    /// Nobody could be asked, so a path found before is still the best guess.
+    Unknown,
 }
 
-impl fmt::Display for Problem {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::NoUnderlay => f.write_str("no carrier: the port has no Ethernet device"),
-            Self::UnderlayDown(name) => f.write_fmt(fmt!("no carrier: {name} is down")),
-            Self::NoUnderlayAddress(name) => {
-                f.write_fmt(fmt!("no carrier: {name} has no IPv4 address"))
-            }
-            Self::Failed(step, error) => f.write_fmt(fmt!("no carrier: cannot {step}: {error:?}")),
-            Self::MtuTooSmall(mtu, name) => f.write_fmt(fmt!(
-                "MTU {mtu} is too small for IPv6: raise the MTU of {name} to 2200"
-            )),
-        }
-    }
-}
+/// Takes the answers of a [`Link`].
+pub(crate) type Answers<'a> = dyn FnMut(Gid, Answer) + 'a;
 
 pub(crate) trait Link: Send {
     /// Takes in the state of the port.
     fn update(&mut self, rtnl: &Rtnl, port: &PortAttributes) -> Identity;
 
-    /// Joins the link, unless that is done. It is called after each update while the interface
+    /// Joins the link, or goes on doing so. It is called after each update while the interface
     /// is up.
     fn connect(&mut self, rtnl: &Rtnl) -> Result<Parameters, Problem>;
 
@@ -73,15 +64,36 @@ pub(crate) trait Link: Send {
     /// What is wrong with a link that works.
     fn complaint(&self) -> Option<Problem>;
 
-    /// Begins to look for the way to the GID of a hardware address, or says at once where it is.
-    fn resolve(&mut self, destination: Gid) -> Result<Option<Path>>;
-
-    /// Takes the outcome of a look-up that has ended. The worker is woken when there is one.
-    fn next_resolved(&mut self) -> Option<(Gid, Result<Path>)>;
+    /// Looks for the way to the GID of a hardware address. Unless it is known at once, the answer
+    /// comes from [`Self::poll`].
+    fn resolve(&mut self, destination: Gid) -> Option<Answer>;
 
     /// Cancels every look-up.
     fn cancel_resolving(&mut self);
 
-    /// Makes the handle for a path.
-    fn handle(&self, path: Path) -> Result<Arc<AddressHandle>>;
+    /// Does what is due, and returns when more is. It may give answers that were not asked for.
+    fn poll(&mut self, answers: &mut Answers<'_>) -> Option<Delta>;
+
+    /// Receives from these groups, and from no others.
+    fn subscribe(&mut self, _groups: &mut dyn Iterator<Item = Gid>) -> Result {
+        Ok(())
+    }
+
+    /// Lets go of what was kept only for sending to destinations that are no longer in use.
+    fn prune(&mut self, _is_in_use: &mut dyn FnMut(&Gid) -> bool) {}
+
+    /// Tries at once whatever has failed, since an event on the port may have mended it.
+    fn retry_now(&mut self) {}
+}
+
+pub(crate) fn is_supported(port: &Port) -> bool {
+    port.is_infiniband() || port.is_roce_v2()
+}
+
+pub(crate) fn new(port: Port, pair: Arc<QueuePair>, events: Arc<Events>) -> Result<KBox<dyn Link>> {
+    Ok(if port.is_infiniband() {
+        KBox::new(infiniband::Infiniband::new(port, pair, events), GFP_KERNEL)?
+    } else {
+        KBox::new(roce::Roce::new(port, pair, events), GFP_KERNEL)?
+    })
 }

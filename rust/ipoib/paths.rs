@@ -5,7 +5,11 @@
 //! This lives under the transmit queue's lock, which the stack holds anyway, so a look-up takes no
 //! lock or reference of its own. The worker answers its questions.
 
-use kernel::{prelude::*, sync::Arc};
+use kernel::{
+    prelude::*,
+    sync::Arc,
+    time::{Delta, Instant, Monotonic},
+};
 use netdev::skb::{DropReason, SkBuff};
 use rdma::{AddressHandle, Gid};
 use support::work::Waker;
@@ -18,13 +22,19 @@ const MAX_QUESTIONS: usize = 1024;
 /// Enough for what the stack releases at once when a neighbour answers.
 const MAX_WAITING_EACH: u16 = 256;
 const MAX_WAITING: usize = 2048;
+/// ARP and ND repeat a probe that has had no answer after one second.
+const REPEAT_WINDOW: Delta = Delta::from_secs(2);
 
 #[derive(Default)]
 struct Entry {
     /// Absent only while `asked`.
     handle: Option<Arc<AddressHandle>>,
-    /// Whether it has been used, and so checked, since the last sweep.
-    fresh: bool,
+    /// Whether it has been used since the last sweep.
+    used: bool,
+    /// Whether to look it up again when it is next used.
+    doubtful: bool,
+    /// When ARP or ND was last sent to it.
+    discovered: Option<Instant<Monotonic>>,
     /// Whether the worker owes an answer for it.
     asked: bool,
     waiting: u16,
@@ -91,22 +101,34 @@ impl Paths {
         self.table.len() == 0
     }
 
-    /// The handle for `destination`, if it has one.
-    ///
-    /// The first use after a sweep, or one that is `doubtful`, has the path checked in the
-    /// background.
+    /// The handle for `destination`, if it has one. A doubtful one serves while it is checked.
     #[inline]
-    pub(crate) fn find(
-        &mut self,
-        destination: &Gid,
-        doubtful: bool,
-    ) -> Option<&Arc<AddressHandle>> {
+    pub(crate) fn find(&mut self, destination: &Gid) -> Option<&Arc<AddressHandle>> {
         let entry = self.table.get_mut(destination)?;
-        if doubtful || !entry.fresh {
-            entry.fresh = true;
-            entry.asked = entry.asked || self.questions.ask(*destination).is_ok();
+        entry.used = true;
+        if entry.doubtful && !entry.asked {
+            entry.asked = self.questions.ask(*destination).is_ok();
+            entry.doubtful = !entry.asked;
         }
         entry.handle.as_ref()
+    }
+
+    /// Notes a unicast ARP or ND packet. Nothing reports that a peer has a new LID or MAC address,
+    /// but when such packets repeat, the first did not arrive.
+    #[cold]
+    pub(crate) fn note_discovery(&mut self, destination: &Gid) {
+        if let Some(entry) = self.table.get_mut(destination) {
+            let before = entry.discovered.replace(Instant::now());
+            entry.doubtful |= before.is_some_and(|before| before.elapsed() < REPEAT_WINDOW);
+        }
+    }
+
+    /// Has each path checked when it is next used.
+    pub(crate) fn doubt(&mut self, section: &Section) {
+        self.table.retain(section, |_, entry| {
+            entry.doubtful = true;
+            true
+        });
     }
 
     /// Keeps a packet for which [`Self::find`] found nothing, or gives it back with the reason.
@@ -149,10 +171,10 @@ impl Paths {
             return Err(DropReason::PathQueueFull);
         }
         let entry = Entry {
-            handle: None,
-            fresh: true,
+            used: true,
             asked: true,
             waiting: 1,
+            ..Default::default()
         };
         self.table
             .insert(destination, entry)
@@ -167,19 +189,18 @@ impl Paths {
         core::mem::take(&mut self.questions.new)
     }
 
-    /// The handle that `destination` has now.
-    pub(crate) fn current(&mut self, destination: &Gid) -> Option<Arc<AddressHandle>> {
-        self.table.get_mut(destination)?.handle.clone()
+    /// If `destination` is known, the handle that it has now.
+    pub(crate) fn current(&mut self, destination: &Gid) -> Option<Option<Arc<AddressHandle>>> {
+        Some(self.table.get_mut(destination)?.handle.clone())
     }
 
-    /// Records the outcome of a look-up.
+    /// Records what the worker has found, whether or not it was asked.
     pub(crate) fn answer(&mut self, destination: &Gid, handle: Option<Arc<AddressHandle>>) {
-        let Some(entry) = self.table.get_mut(destination).filter(|entry| entry.asked) else {
+        let Some(entry) = self.table.get_mut(destination) else {
             return;
         };
-        self.questions.unanswered -= 1;
+        self.questions.unanswered -= usize::from(core::mem::take(&mut entry.asked));
         self.releasable |= entry.waiting > 0;
-        entry.asked = false;
         entry.handle = handle;
         if entry.handle.is_none() {
             self.table.remove(destination);
@@ -231,7 +252,7 @@ impl Paths {
     /// Forgets the destinations that were not used since the last sweep.
     pub(crate) fn sweep(&mut self, section: &Section) {
         self.table.retain(section, |_, entry| {
-            core::mem::take(&mut entry.fresh) || entry.asked || entry.waiting > 0
+            core::mem::take(&mut entry.used) || entry.asked || entry.waiting > 0
         });
     }
 

@@ -3,8 +3,11 @@
 //! An interface, joined to everything that calls it.
 
 use kernel::{debugfs, fmt, prelude::*, str::CString, sync::Arc};
-use netdev::{lower::Namespace, Placement, Rtnl};
-use rdma::Port;
+use netdev::{
+    lower::{LowerDevice, Namespace},
+    Placement, Rtnl,
+};
+use rdma::{client::ConnectRequest, Port};
 use support::work::Worker;
 
 use crate::{
@@ -20,13 +23,14 @@ pub(crate) struct AttachedPort {
     _port_events: rdma::event::Subscription<Events>,
     _device_events: Watcher,
     _worker: Worker,
-    _registration: netdev::Registration<Interface>,
+    registration: netdev::Registration<Interface>,
+    interface: Arc<Interface>,
 }
 
 impl AttachedPort {
     pub(crate) fn new(port: &Port, module: &Ipoib) -> Result<Self> {
         let mut worker = Worker::new()?;
-        let events = Events::new(worker.waker())?;
+        let events = Events::new(&worker)?;
         let interface = Interface::new(port, module.tunables, events.clone())?;
         let port_events = rdma::event::Subscription::new(port.clone(), events.clone())?;
         let device_events = module.watchers.add(events)?;
@@ -39,7 +43,9 @@ impl AttachedPort {
             });
         let files = KBox::pin_init::<core::convert::Infallible>(files, GFP_KERNEL)?;
 
+        // The second look, by the worker, covers what changed before anything was watched.
         interface.follow_link()?;
+        interface.events.link_changed.raise();
         let namespace = match port.netdev() {
             Some(underlay) => Rtnl::with(|rtnl| underlay.namespace(rtnl)).ok_or(ENODEV)?,
             None => Namespace::initial(),
@@ -50,15 +56,21 @@ impl AttachedPort {
             port: port.number().saturating_sub(1).try_into()?,
         };
         let registration = netdev::Registration::new(interface.clone(), placement)?;
-        worker.start(interface)?;
+        worker.start(interface.clone())?;
 
         Ok(Self {
             _debugfs: files,
             _port_events: port_events,
             _device_events: device_events,
             _worker: worker,
-            _registration: registration,
+            registration,
+            interface,
         })
+    }
+
+    pub(crate) fn find_netdev(&self, request: &ConnectRequest) -> Option<LowerDevice> {
+        let is_ours = self.interface.is_target_of(request);
+        is_ours.then(|| self.registration.addressed_device())?
     }
 }
 

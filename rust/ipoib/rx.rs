@@ -2,7 +2,10 @@
 
 //! The receive path: the NAPI poll.
 
-use kernel::{prelude::*, sync::Arc};
+use kernel::{
+    prelude::*,
+    sync::{atomic::Full, Arc},
+};
 use netdev::napi::{Context, PacketType, Payload, Poller};
 use rdma::{
     ud::{Datagram, ReceiveInterrupt, ReceiveQueue},
@@ -30,6 +33,7 @@ pub(crate) struct Receiver {
 struct Endpoint {
     qpn: u32,
     gid: Gid,
+    lid: u16,
     broadcast: Gid,
 }
 
@@ -41,7 +45,8 @@ impl Receiver {
     ) -> Self {
         let endpoint = Endpoint {
             qpn: interface.pair.number(),
-            gid: parameters.gid,
+            gid: parameters.source.gid(),
+            lid: parameters.lid,
             broadcast: parameters.broadcast,
         };
         Self {
@@ -57,7 +62,7 @@ impl Poller for Receiver {
 
     fn poll(&mut self, context: &Context, budget: usize) -> usize {
         let interface = &*self.interface;
-        if interface.interrupts.send_completed.take() {
+        if interface.interrupts.send_completed.xchg(false, Full) {
             interface.with_transmitter(|tx, stack| tx.send_completed(interface, stack));
         }
         let stats = &interface.stats.rx;
@@ -67,7 +72,7 @@ impl Poller for Receiver {
             }
         });
         if self.queue.has_failed() {
-            interface.events.report_queue_failure();
+            interface.events.queue_failed.raise();
         }
         done
     }
@@ -128,7 +133,10 @@ impl Endpoint {
     /// To whom a datagram was sent, unless it is our own: a marker, or a multicast come back.
     #[inline]
     fn classify(&self, datagram: &Datagram<'_>) -> Option<PacketType> {
-        let route = datagram.route()?;
+        let Some(route) = datagram.route() else {
+            let is_own = datagram.source_qpn == self.qpn && datagram.source_lid == self.lid;
+            return (!is_own).then_some(PacketType::Host);
+        };
         if datagram.source_qpn == self.qpn && route.source == self.gid {
             None
         } else if !route.destination.is_multicast() {

@@ -91,6 +91,9 @@ pub(crate) struct Stats {
     pub(crate) tx: TxStats,
     pub(crate) rx: RxStats,
     pub(crate) recoveries: Counter,
+    pub(crate) port_events: Counter,
+    pub(crate) path_lookups: Counter,
+    pub(crate) path_failures: Counter,
 }
 
 pub(crate) fn fill(interface: &Interface, standard: &mut Statistics) {
@@ -133,6 +136,10 @@ pub(crate) const ETHTOOL: &[Statistic<Interface>] = &[
     ("rx_doorbells", |i| i.pair.receive_doorbells()),
     ("rx_interrupts", |i| i.interrupts.receives.get()),
     ("qp_recoveries", |i| i.stats.recoveries.get()),
+    ("port_events", |i| i.stats.port_events.get()),
+    ("path_lookups", |i| i.stats.path_lookups.get()),
+    ("path_failures", |i| i.stats.path_failures.get()),
+    ("join_failures", |i| i.events.join_failures.get()),
     ("tx_unresolved", |i| i.stats.tx.unresolved.get()),
     ("tx_oversized", |i| i.stats.tx.oversized.get()),
     ("tx_unknown_type", |i| i.stats.tx.unknown_type.get()),

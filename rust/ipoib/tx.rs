@@ -16,9 +16,10 @@ use support::timer::Timer;
 
 use crate::{
     interface::Interface,
+    link::Parameters,
     paths::{Paths, Released},
     stats::TxStats,
-    wire::{Encapsulation, HardwareAddress},
+    wire::{self, Encapsulation, HardwareAddress},
 };
 
 /// Traffic has ended when a whole period passes without a send.
@@ -28,6 +29,7 @@ pub(crate) struct Transmitter {
     pub(crate) queue: SendQueue,
     pub(crate) paths: Paths,
     mtu: usize,
+    pkey: u16,
     idle_timer: Timer<Interface>,
     /// While the timer runs: the queue's head when it was started.
     busy_since: Option<Position>,
@@ -42,13 +44,14 @@ impl Transmitter {
     pub(crate) fn new(
         queue: SendQueue,
         paths: Paths,
-        mtu: usize,
+        parameters: &Parameters,
         idle_timer: Timer<Interface>,
     ) -> Self {
         Self {
             queue,
             paths,
-            mtu,
+            mtu: parameters.mtu as usize,
+            pkey: parameters.pkey,
             idle_timer,
             busy_since: None,
             armed: false,
@@ -91,7 +94,7 @@ impl Transmitter {
     ) -> Result<(), (SkBuff, DropReason)> {
         let address = packet.pull::<HardwareAddress>();
         let header = Encapsulation::read_from_prefix(packet.head());
-        let (Some(address), Ok((header, _))) = (address, header) else {
+        let (Some(address), Ok((header, payload))) = (address, header) else {
             return Err((packet, DropReason::Truncated));
         };
         if !header.is_known() {
@@ -100,11 +103,15 @@ impl Transmitter {
         if packet.len() > self.mtu {
             return Err((packet, DropReason::TooBig));
         }
-        // A unicast ARP packet means that one side has doubts about the other.
-        let doubtful = header.is_arp() && !address.gid.is_multicast();
-        match self.paths.find(&address.gid, doubtful) {
+        let mut destination = address.gid;
+        if wire::is_group(&destination) {
+            destination = wire::in_partition(destination, self.pkey);
+        } else if header.is_discovery(payload) {
+            self.paths.note_discovery(&destination);
+        }
+        match self.paths.find(&destination) {
             Some(handle) => stage(&mut self.queue, stats, stack, packet, handle, address.qpn()),
-            None => self.paths.wait(packet, address.gid, address.qpn())?,
+            None => self.paths.wait(packet, destination, address.qpn())?,
         }
         Ok(())
     }
@@ -169,7 +176,7 @@ impl Transmitter {
             }
         }
         if self.queue.has_failed() {
-            interface.events.report_queue_failure();
+            interface.events.queue_failed.raise();
         }
     }
 

@@ -48,6 +48,19 @@ pub(crate) fn is_group(gid: &Gid) -> bool {
     gid.0[0] == 0xff
 }
 
+/// The same group in another partition. A bond, or a neighbour entry that outlived a change of
+/// P_Key, can give us the wrong one.
+#[inline]
+pub(crate) fn in_partition(mut group: Gid, pkey: u16) -> Gid {
+    [group.0[4], group.0[5]] = pkey.to_be_bytes();
+    group
+}
+
+/// A P_Key as addresses carry it, with the full member's bit. Zero is no partition.
+pub(crate) fn full_pkey(pkey: u16) -> Option<u16> {
+    (pkey & 0x7fff != 0).then_some(pkey | 0x8000)
+}
+
 /// What precedes every packet on the wire.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -76,8 +89,20 @@ impl Encapsulation {
         u16::from_be_bytes(self.ethertype)
     }
 
-    pub(crate) fn is_arp(self) -> bool {
-        self.ethertype() == Self::ARP
+    /// Whether `packet`, which follows this header, is ARP or a neighbour solicitation or
+    /// advertisement.
+    #[inline]
+    pub(crate) fn is_discovery(self, packet: &[u8]) -> bool {
+        const NEXT_HEADER: usize = 6;
+        const ICMPV6: u8 = 58;
+        const ICMP_TYPE: usize = 40;
+        match self.ethertype() {
+            Self::IPV6 => {
+                packet.get(NEXT_HEADER) == Some(&ICMPV6)
+                    && matches!(packet.get(ICMP_TYPE), Some(135 | 136))
+            }
+            ethertype => ethertype == Self::ARP,
+        }
     }
 
     /// Whether the link carries this protocol.

@@ -8,9 +8,13 @@ use core::{
     ops::Deref,
     ptr::{self, NonNull},
 };
-use kernel::{error::to_result, fmt, prelude::*, sync::Arc, time::Delta};
+use kernel::{container_of, error::to_result, fmt, prelude::*, sync::Arc, time::Delta};
 
-use crate::{ethtool, lower::Namespace, operations, Driver, Rtnl, Softirq};
+use crate::{
+    ethtool,
+    lower::{LowerDevice, Namespace},
+    operations, Driver, Rtnl, Softirq,
+};
 
 /// An allocated `net_device` with one transmit queue, and room for a [`Private`].
 pub(crate) struct Allocation(NonNull<sys::net_device>);
@@ -237,6 +241,42 @@ impl<T: Driver> Device<T> {
         true
     }
 
+    /// Changes the broadcast address.
+    pub fn set_broadcast(&self, _: &Rtnl, address: &T::Address) {
+        // SAFETY: The device is valid, and the address fits. Writers hold the RTNL.
+        unsafe {
+            let field = (&raw mut (*self.as_raw()).broadcast).cast::<u8>();
+            field.copy_from_nonoverlapping(address.as_bytes().as_ptr(), size_of::<T::Address>());
+        }
+    }
+
+    /// The addresses of the groups that the stack wants to receive.
+    pub fn multicast_addresses(&self) -> Result<KVVec<T::Address>> {
+        let (raw, mut addresses) = (self.as_raw(), KVVec::new());
+        loop {
+            // SAFETY: The device is valid, and the lock protects the list. Its entries hold
+            // `addr_len` bytes, any of which make a `T::Address`.
+            let count = unsafe {
+                sys::netif_addr_lock_bh(raw);
+                let head = &raw mut (*raw).mc.list;
+                let mut link = (*head).next;
+                while link != head {
+                    let entry = container_of!(link, sys::netdev_hw_addr, list);
+                    let address = (&raw const (*entry).addr).cast::<T::Address>();
+                    let _ = addresses.push_within_capacity(address.read_unaligned());
+                    link = (*link).next;
+                }
+                let count = (*raw).mc.count as usize;
+                sys::netif_addr_unlock_bh(raw);
+                count
+            };
+            if addresses.len() >= count {
+                return Ok(addresses);
+            }
+            addresses = KVVec::with_capacity(count.saturating_mul(2), GFP_KERNEL)?;
+        }
+    }
+
     /// Advertises the address to the link by ARP and ND.
     ///
     /// Returns `false` if the stack has yet to notice the carrier and would drop those packets.
@@ -382,6 +422,23 @@ impl<T: Driver> Registration<T> {
             allocation: device.allocation.clone(),
             _driver: PhantomData,
         })
+    }
+
+    /// The device that has this one's IP addresses: the bond that it is part of, or itself.
+    pub fn addressed_device(&self) -> Option<LowerDevice> {
+        let raw = self.allocation.as_raw();
+        let _rcu = kernel::sync::rcu::read_lock();
+        // SAFETY: The device is registered, and RCU keeps its master until that is held.
+        unsafe {
+            let master = sys::netdev_master_upper_dev_get_rcu(raw);
+            let device = if master.is_null() || sys::netif_is_l3_master(master) {
+                raw
+            } else {
+                master
+            };
+            sys::dev_hold(device);
+            LowerDevice::from_held(device)
+        }
     }
 }
 

@@ -7,6 +7,7 @@
 mod context;
 mod device;
 pub mod ethtool;
+mod kind;
 pub mod lower;
 pub mod napi;
 pub mod notifier;
@@ -16,6 +17,7 @@ pub mod skb;
 
 pub use context::{Rtnl, Softirq};
 pub use device::{Config, Device, Level, Placement, Registration, TxGuard, TxQueue};
+pub use kind::LinkKind;
 pub use operations::{Driver, Statistics};
 
 /// The hardware type of IP over InfiniBand.

@@ -2,7 +2,7 @@
 
 //! Other drivers' devices, on which a driver may be stacked.
 
-use core::{net::Ipv4Addr, ptr::NonNull};
+use core::{mem::ManuallyDrop, net::Ipv4Addr, ptr::NonNull};
 use kernel::{fmt, prelude::*, str::BStr};
 
 use crate::Rtnl;
@@ -57,6 +57,11 @@ impl LowerDevice {
     /// The caller must own a reference to a non-null `raw`.
     pub unsafe fn from_held(raw: *mut sys::net_device) -> Option<Self> {
         NonNull::new(raw).map(Self)
+    }
+
+    /// Gives the reference up to C.
+    pub fn into_raw(self) -> *mut sys::net_device {
+        ManuallyDrop::new(self).as_raw()
     }
 
     fn as_raw(&self) -> *mut sys::net_device {

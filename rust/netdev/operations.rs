@@ -35,6 +35,9 @@ pub trait Driver: Ethtool + Sized + Send + Sync + 'static {
     /// Reports that the queue has been stopped for too long. May not sleep or lock the queue.
     fn tx_timeout(&self);
 
+    /// Reports that [`Device::multicast_addresses`] changed. May not sleep or call that.
+    fn multicast_changed(&self);
+
     /// Takes a request for an MTU within the device's range, and returns the one to use.
     fn change_mtu(&self, rtnl: &Rtnl, wanted: u32) -> u32;
 
@@ -55,6 +58,7 @@ impl<T: Driver> Tables<T> {
         ndo_stop: Some(Self::stop),
         ndo_start_xmit: Some(Self::start_xmit),
         ndo_tx_timeout: Some(Self::tx_timeout),
+        ndo_set_rx_mode: Some(Self::set_rx_mode),
         ndo_change_mtu: Some(Self::change_mtu),
         ndo_get_stats64: Some(Self::get_stats64),
         // SAFETY: Every callback is optional, and zero is `None`.
@@ -110,6 +114,14 @@ impl<T: Driver> Tables<T> {
     unsafe extern "C" fn tx_timeout(dev: *mut sys::net_device, _queue: c_uint) {
         // SAFETY: The device is registered.
         unsafe { Private::<T>::get(dev) }.0.tx_timeout();
+    }
+
+    /// # Safety
+    ///
+    /// Only for the core to call, as `ndo_set_rx_mode`.
+    unsafe extern "C" fn set_rx_mode(dev: *mut sys::net_device) {
+        // SAFETY: The device is registered.
+        unsafe { Private::<T>::get(dev) }.0.multicast_changed();
     }
 
     /// # Safety

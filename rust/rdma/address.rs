@@ -5,31 +5,13 @@
 use core::mem::ManuallyDrop;
 use kernel::{
     error::from_err_ptr,
-    fmt, impl_has_work, new_work,
+    impl_has_work, new_work,
     prelude::*,
     sync::Arc,
     workqueue::{Work, WorkItem},
 };
 
-use crate::{roce::SourceGid, Gid, ProtectionDomain};
-
-/// The way to a port or a group, on RoCE.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Path {
-    /// Its GID.
-    pub destination: Gid,
-    /// The MAC address of the next hop. The core fills this in only for userspace.
-    pub mac: [u8; 6],
-    /// The time to live.
-    pub hop_limit: u8,
-}
-
-impl fmt::Display for Path {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [a, b, c, d, e, g] = self.mac;
-        write!(f, "dmac {a:02x}:{b:02x}:{c:02x}:{d:02x}:{e:02x}:{g:02x}")
-    }
-}
+use crate::{Path, ProtectionDomain, SourceGid};
 
 /// The adapter's object, with the work item that will destroy it.
 #[pin_data(PinnedDrop)]
@@ -82,20 +64,7 @@ impl AddressHandle {
         if !Arc::ptr_eq(&domain.device, &source.port.device) {
             return Err(EXDEV);
         }
-        let mut attributes = sys::rdma_ah_attr {
-            type_: sys::RDMA_AH_ATTR_TYPE_ROCE,
-            port_num: source.port.number,
-            ah_flags: sys::IB_AH_GRH as u8,
-            grh: sys::ib_global_route {
-                sgid_attr: source.as_raw(),
-                sgid_index: source.index().try_into()?,
-                dgid: path.destination.to_raw(),
-                hop_limit: path.hop_limit,
-                ..Default::default()
-            },
-            ..Default::default()
-        };
-        attributes.__bindgen_anon_1.roce = sys::roce_ah_attr { dmac: path.mac };
+        let mut attributes = path.attributes(source)?;
 
         let handle = try_pin_init!(Handle {
             work <- new_work!("AddressHandle"),

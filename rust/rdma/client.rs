@@ -12,9 +12,10 @@ use kernel::{
     },
     types::{Opaque, ScopeGuard},
 };
+use netdev::lower::LowerDevice;
 use support::work::OrderedQueue;
 
-use crate::{device::Lifetime, Device};
+use crate::{device::Lifetime, Device, Gid};
 
 /// A user of adapters.
 pub trait Client: Send + Sync + 'static {
@@ -23,10 +24,23 @@ pub trait Client: Send + Sync + 'static {
 
     /// What it keeps for an adapter. This is dropped when the adapter or the client goes, which
     /// then waits until every object made from the adapter has been dropped too.
-    type Attachment: Send;
+    type Attachment: Send + Sync;
 
     /// Attaches to an adapter.
     fn attach(&self, device: &Arc<Device>) -> Result<Self::Attachment>;
+
+    /// The network device whose addresses an incoming `rdma_cm` connection is for, on InfiniBand.
+    fn find_netdev(attachment: &Self::Attachment, request: &ConnectRequest) -> Option<LowerDevice>;
+}
+
+/// Where a connection request arrived.
+pub struct ConnectRequest {
+    /// The port's number.
+    pub port: u32,
+    /// The partition.
+    pub pkey: u16,
+    /// The GID that it was sent to, if known.
+    pub gid: Option<Gid>,
 }
 
 #[pin_data]
@@ -50,7 +64,7 @@ impl Drop for Removal {
 
 /// The client's data for one adapter. Fields drop in this order.
 struct Attached<T: Client> {
-    _attachment: T::Attachment,
+    attachment: T::Attachment,
     _removal: Removal,
 }
 
@@ -69,6 +83,7 @@ impl<T: Client> Registration<T> {
             name: T::NAME.as_char_ptr(),
             add: Some(Self::add),
             remove: Some(Self::remove),
+            get_net_dev_by_params: Some(Self::find_netdev),
             ..Default::default()
         });
         let registered = KBox::pin(Registered { raw, client }, GFP_KERNEL)?;
@@ -102,7 +117,7 @@ impl<T: Client> Registration<T> {
                 registered.client.attach(&Arc::new(device, GFP_KERNEL)?)?
             };
             let attached = Attached::<T> {
-                _attachment: attachment,
+                attachment,
                 _removal: removal,
             };
             let attached = KBox::into_raw(KBox::new(attached, GFP_KERNEL)?);
@@ -118,6 +133,25 @@ impl<T: Client> Registration<T> {
     unsafe extern "C" fn remove(_: *mut sys::ib_device, attached: *mut c_void) {
         // SAFETY: The core calls this once for each `add` that succeeded, with its data.
         drop(unsafe { KBox::from_raw(attached.cast::<Attached<T>>()) });
+    }
+
+    /// # Safety
+    ///
+    /// Only for the core to call, as `ib_client::get_net_dev_by_params`.
+    unsafe extern "C" fn find_netdev(
+        _: *mut sys::ib_device,
+        port: u32,
+        pkey: u16,
+        gid: *const sys::ib_gid,
+        _: *const sys::sockaddr,
+        attached: *mut c_void,
+    ) -> *mut sys::net_device {
+        // SAFETY: The core passes the data of an `add`, and holds off `remove` meanwhile. The GID
+        // is valid or null.
+        let (attached, gid) = unsafe { (&*attached.cast::<Attached<T>>(), gid.as_ref()) };
+        let gid = gid.copied().map(Gid::from_raw);
+        let found = T::find_netdev(&attached.attachment, &ConnectRequest { port, pkey, gid });
+        found.map_or(ptr::null_mut(), LowerDevice::into_raw)
     }
 }
 

@@ -118,9 +118,29 @@ impl Drop for Device {
     }
 }
 
+/// How far a port has come.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum PortState {
+    /// It has no physical link.
+    Down,
+    /// It has one, and waits for a subnet manager.
+    Unconfigured,
+    /// It carries traffic.
+    Active,
+}
+
+pub(crate) fn mtu_in_bytes(mtu: sys::ib_mtu) -> Result<u32> {
+    // SAFETY: There are no preconditions.
+    Ok(unsafe { sys::ib_mtu_enum_to_int(mtu) }.try_into()?)
+}
+
 /// The state of a port at some moment.
 #[derive(Clone, Copy)]
 pub struct PortAttributes {
+    /// How far it has come.
+    pub state: PortState,
+    /// Its first LID, on InfiniBand.
+    pub lid: u16,
     /// The largest datagram that it carries now, in bytes.
     pub active_mtu: u32,
     /// The largest that it can be set to carry.
@@ -156,16 +176,53 @@ impl Port {
         unsafe { sys::rdma_protocol_roce_udp_encap(self.device.as_raw(), self.number) }
     }
 
+    /// Whether it is on an InfiniBand fabric. Omni-Path, which has other addresses, is not one.
+    pub fn is_infiniband(&self) -> bool {
+        let raw = self.device.as_raw();
+        // SAFETY: By the invariants.
+        unsafe {
+            sys::rdma_protocol_ib(raw, self.number) && !sys::rdma_cap_opa_mad(raw, self.number)
+        }
+    }
+
+    /// Whether it shares its LID, as some virtual functions do, and so needs GIDs in every packet.
+    pub(crate) fn requires_routing_header(&self) -> bool {
+        // SAFETY: By the invariants.
+        unsafe { sys::rdma_is_grh_required(self.device.as_raw(), self.number) }
+    }
+
+    /// The bits in which its LIDs differ.
+    pub(crate) fn path_bits_mask(&self) -> Result<u8> {
+        let mut count = 0;
+        // SAFETY: By the invariants.
+        to_result(unsafe {
+            sys::ib_get_cached_lmc(self.device.as_raw(), self.number, &mut count)
+        })?;
+        Ok(!u8::MAX.checked_shl(count.into()).unwrap_or(0))
+    }
+
+    /// The partition key at `index` of its table.
+    pub fn pkey(&self, index: u16) -> Result<u16> {
+        let (raw, mut pkey) = (self.device.as_raw(), 0);
+        // SAFETY: By the invariants. The call checks the index.
+        to_result(unsafe { sys::ib_get_cached_pkey(raw, self.number, index.into(), &mut pkey) })?;
+        Ok(pkey)
+    }
+
     /// Asks the adapter. Some providers take the RTNL for this.
     pub fn query(&self) -> Result<PortAttributes> {
         let mut raw = sys::ib_port_attr::default();
         // SAFETY: By the invariants.
         to_result(unsafe { sys::ib_query_port(self.device.as_raw(), self.number, &mut raw) })?;
-        // SAFETY: There are no preconditions.
-        let bytes = |mtu| u32::try_from(unsafe { sys::ib_mtu_enum_to_int(mtu) });
         Ok(PortAttributes {
-            active_mtu: bytes(raw.active_mtu)?,
-            max_mtu: bytes(raw.max_mtu)?,
+            state: match raw.state {
+                sys::IB_PORT_ACTIVE | sys::IB_PORT_ACTIVE_DEFER => PortState::Active,
+                sys::IB_PORT_INIT | sys::IB_PORT_ARMED => PortState::Unconfigured,
+                _ => PortState::Down,
+            },
+            lid: raw.lid as u16,
+            active_mtu: mtu_in_bytes(raw.active_mtu)?,
+            max_mtu: mtu_in_bytes(raw.max_mtu)?,
             gid_table_len: raw.gid_tbl_len,
         })
     }

@@ -25,6 +25,8 @@ pub struct Subscription<S: Subscriber>(Pin<KBox<Handler<S>>>);
 
 // SAFETY: A handler can be unregistered from any thread, and `S` is `Send + Sync`.
 unsafe impl<S: Subscriber> Send for Subscription<S> {}
+// SAFETY: The type has no methods that take `&self`.
+unsafe impl<S: Subscriber> Sync for Subscription<S> {}
 
 impl<S: Subscriber> Subscription<S> {
     /// Subscribes to the events of `port`.
@@ -60,6 +62,9 @@ impl<S: Subscriber> Subscription<S> {
         };
         if let sys::IB_EVENT_PORT_ACTIVE
         | sys::IB_EVENT_PORT_ERR
+        | sys::IB_EVENT_LID_CHANGE
+        | sys::IB_EVENT_SM_CHANGE
+        | sys::IB_EVENT_CLIENT_REREGISTER
         | sys::IB_EVENT_GID_CHANGE
         | sys::IB_EVENT_PKEY_CHANGE = event.event
         {

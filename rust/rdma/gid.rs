@@ -7,7 +7,9 @@ use kernel::{fmt, prelude::*};
 use zerocopy_derive::Immutable;
 
 /// The address of a port or of a multicast group. On RoCE v2 it is an IP address.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, FromBytes, IntoBytes, Immutable,
+)]
 #[repr(transparent)]
 pub struct Gid(pub [u8; 16]);
 

@@ -16,14 +16,19 @@ mod device;
 mod dma;
 pub mod event;
 mod gid;
+mod path;
 mod protection;
 pub mod roce;
+pub mod sa;
+mod source;
 pub mod ud;
 
-pub use address::{AddressHandle, Path};
+pub use address::AddressHandle;
 pub use completion::CompletionHandler;
-pub use device::{Device, Port, PortAttributes};
+pub use device::{Device, Port, PortAttributes, PortState};
 pub use gid::Gid;
+pub use path::{InfinibandPath, Path, RocePath};
 pub use protection::ProtectionDomain;
+pub use source::SourceGid;
 
 const __LOG_PREFIX: &[u8] = b"rdma_rs\0";

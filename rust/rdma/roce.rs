@@ -1,103 +1,21 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Addressing on RoCE v2: source GIDs, and the next hop to a destination.
+//! Finding the next hop to a destination, on RoCE v2.
 
-use core::{net::Ipv4Addr, ptr::NonNull};
+use core::net::Ipv4Addr;
 use kernel::{
-    error::{from_err_ptr, to_result},
+    error::to_result,
     prelude::*,
     sync::{
         atomic::{Acquire, Atomic, Release},
-        rcu, Arc,
+        Arc,
     },
     time::Delta,
     types::Opaque,
 };
-use netdev::lower::LowerDevice;
-use support::work::Waker;
+use support::work::Flag;
 
-use crate::{Gid, Path, Port, PortAttributes};
-
-/// A counted reference to a RoCE v2 entry of a port's GID table.
-///
-/// It keeps the entry's memory, not its use: sends from an entry that was deleted fail.
-pub struct SourceGid {
-    raw: NonNull<sys::ib_gid_attr>,
-    pub(crate) port: Port,
-}
-
-// SAFETY: The reference can be dropped on any thread.
-unsafe impl Send for SourceGid {}
-// SAFETY: What we read of an entry never changes, but for `ndev`, which the core reads for us.
-unsafe impl Sync for SourceGid {}
-
-impl SourceGid {
-    /// The entries that `port` has now.
-    pub fn all<'a>(port: &'a Port, attributes: &PortAttributes) -> impl Iterator<Item = Self> + 'a {
-        (0..attributes.gid_table_len).filter_map(|index| {
-            // SAFETY: The port is valid. The call checks the index, and returns a reference.
-            let raw = unsafe { sys::rdma_get_gid_attr(port.device.as_raw(), port.number, index) };
-            let entry = Self {
-                raw: NonNull::new(from_err_ptr(raw.cast_mut()).ok()?)?,
-                port: port.clone(),
-            };
-            // SAFETY: We own a reference.
-            let kind = unsafe { (*entry.as_raw()).gid_type };
-            (kind == sys::IB_GID_TYPE_ROCE_UDP_ENCAP).then_some(entry)
-        })
-    }
-
-    pub(crate) fn as_raw(&self) -> *const sys::ib_gid_attr {
-        self.raw.as_ptr()
-    }
-
-    pub(crate) fn index(&self) -> u16 {
-        // SAFETY: We own a reference.
-        unsafe { (*self.as_raw()).index }
-    }
-
-    /// The GID.
-    pub fn gid(&self) -> Gid {
-        // SAFETY: We own a reference.
-        Gid::from_raw(unsafe { (*self.as_raw()).gid })
-    }
-
-    /// The device that has this address, unless the entry was deleted.
-    pub fn netdev(&self) -> Option<LowerDevice> {
-        let _rcu = rcu::read_lock();
-        // SAFETY: We own a reference. The entry holds its device for an RCU grace period.
-        unsafe {
-            let device = from_err_ptr(sys::rdma_read_gid_attr_ndev_rcu(self.as_raw())).ok()?;
-            sys::dev_hold(device);
-            LowerDevice::from_held(device)
-        }
-    }
-}
-
-impl PartialEq for SourceGid {
-    /// An address that is removed and added again makes another entry.
-    fn eq(&self, other: &Self) -> bool {
-        self.raw == other.raw
-    }
-}
-
-impl Clone for SourceGid {
-    fn clone(&self) -> Self {
-        // SAFETY: We own a reference.
-        unsafe { sys::rdma_hold_gid_attr(self.as_raw()) };
-        Self {
-            raw: self.raw,
-            port: self.port.clone(),
-        }
-    }
-}
-
-impl Drop for SourceGid {
-    fn drop(&mut self) {
-        // SAFETY: We own a reference.
-        unsafe { sys::rdma_put_gid_attr(self.as_raw()) }
-    }
-}
+use crate::{Gid, RocePath, SourceGid};
 
 /// # Invariants
 ///
@@ -109,7 +27,7 @@ struct Request {
     status: Atomic<i32>,
     destination: Ipv4Addr,
     source: SourceGid,
-    waker: Arc<Waker>,
+    news: Arc<Flag>,
 }
 
 /// One request to the core. Dropping it cancels it.
@@ -125,7 +43,7 @@ impl Attempt {
         source: &SourceGid,
         destination: Ipv4Addr,
         timeout: Delta,
-        waker: Arc<Waker>,
+        news: Arc<Flag>,
     ) -> Result<Self> {
         let socket_address = |address: Ipv4Addr| sys::sockaddr_in {
             sin_family: sys::AF_INET as u16,
@@ -146,7 +64,7 @@ impl Attempt {
             status: Atomic::new(Self::PENDING),
             destination,
             source: source.clone(),
-            waker,
+            news,
         };
         let this = Self(KBox::pin(request, GFP_KERNEL)?);
         // SAFETY: Both addresses are copied. The request is pinned and holds the GID entry, and
@@ -177,17 +95,17 @@ impl Attempt {
         // SAFETY: Cancelling waits for this call, so the request is alive.
         let request = unsafe { &*context.cast::<Request>() };
         request.status.store(status.min(0), Release);
-        request.waker.wake();
+        request.news.raise();
     }
 
-    fn outcome(&self) -> Option<Result<Path>> {
+    fn outcome(&self) -> Option<Result<RocePath>> {
         let status = self.0.status.load(Acquire);
         (status != Self::PENDING).then(|| {
             to_result(status)?;
             // SAFETY: By the invariant, the core has finished with it.
             let answer = unsafe { &*self.0.answer.get() };
             let [a, b, c, d, e, f, ..] = answer.dst_dev_addr;
-            Ok(Path {
+            Ok(RocePath {
                 destination: Gid::from_ipv4(self.0.destination),
                 mac: [a, b, c, d, e, f],
                 hop_limit: answer.hoplimit.try_into()?,
@@ -217,22 +135,22 @@ impl RouteQuery {
     /// All attempts together span the three ARP requests of a default underlay.
     const LAST_TIMEOUT_MILLIS: i64 = 2048;
 
-    /// Starts a look-up, which will wake `waker` whenever it needs to be [polled](Self::poll).
-    pub fn start(source: &SourceGid, destination: Ipv4Addr, waker: Arc<Waker>) -> Result<Self> {
-        Self::attempt(source, destination, Self::FIRST_TIMEOUT_MILLIS, waker)
+    /// Starts a look-up, which will raise `news` whenever it needs to be [polled](Self::poll).
+    pub fn start(source: &SourceGid, destination: Ipv4Addr, news: Arc<Flag>) -> Result<Self> {
+        Self::attempt(source, destination, Self::FIRST_TIMEOUT_MILLIS, news)
     }
 
     fn attempt(
         source: &SourceGid,
         destination: Ipv4Addr,
         timeout_millis: i64,
-        waker: Arc<Waker>,
+        news: Arc<Flag>,
     ) -> Result<Self> {
         let attempt = Attempt::start(
             source,
             destination,
             Delta::from_millis(timeout_millis),
-            waker,
+            news,
         )?;
         Ok(Self {
             attempt,
@@ -241,7 +159,7 @@ impl RouteQuery {
     }
 
     /// Moves the look-up on, and returns its outcome if it has ended.
-    pub fn poll(&mut self) -> Option<Result<Path>> {
+    pub fn poll(&mut self) -> Option<Result<RocePath>> {
         let outcome = self.attempt.outcome()?;
         if outcome != Err(ETIMEDOUT) || self.timeout_millis >= Self::LAST_TIMEOUT_MILLIS {
             return Some(outcome);
@@ -249,10 +167,10 @@ impl RouteQuery {
         let Request {
             source,
             destination,
-            waker,
+            news,
             ..
         } = &*self.attempt.0;
-        match Self::attempt(source, *destination, self.timeout_millis * 4, waker.clone()) {
+        match Self::attempt(source, *destination, self.timeout_millis * 4, news.clone()) {
             Ok(next) => *self = next,
             Err(error) => return Some(Err(error)),
         }

@@ -3,7 +3,17 @@
 //! Work that cannot outlive its owner, and so cannot outlive the module.
 
 use core::{cell::UnsafeCell, ops::Deref, ptr::NonNull};
-use kernel::{container_of, prelude::*, sync::Arc, time::Delta, types::Opaque, workqueue};
+use kernel::{
+    container_of,
+    prelude::*,
+    sync::{
+        atomic::{AtomicFlag, Full, Release},
+        Arc,
+    },
+    time::Delta,
+    types::Opaque,
+    workqueue,
+};
 
 /// A workqueue that runs one item at a time. Dropping it waits for all that are queued.
 pub struct OrderedQueue(NonNull<sys::workqueue_struct>);
@@ -114,6 +124,25 @@ impl Waker {
     }
 }
 
+/// One kind of news for a [`Job`].
+pub struct Flag {
+    raised: AtomicFlag,
+    waker: Arc<Waker>,
+}
+
+impl Flag {
+    /// Says that there is news, and wakes the worker. Any context may call this.
+    pub fn raise(&self) {
+        self.raised.store(true, Release);
+        self.waker.wake();
+    }
+
+    /// Whether there has been news since the last call.
+    pub fn take(&self) -> bool {
+        self.raised.xchg(false, Full)
+    }
+}
+
 /// Runs one [`Job`], never concurrently with itself. Dropping it waits for the job and releases
 /// it, so the job may hold the [`Waker`].
 pub struct Worker(Arc<Waker>);
@@ -135,6 +164,12 @@ impl Worker {
     /// Returns the waker.
     pub fn waker(&self) -> Arc<Waker> {
         self.0.clone()
+    }
+
+    /// Makes a flag that wakes this worker.
+    pub fn flag(&self) -> Result<Arc<Flag>> {
+        let (raised, waker) = (AtomicFlag::new(false), self.waker());
+        Ok(Arc::new(Flag { raised, waker }, GFP_KERNEL)?)
     }
 
     /// Gives the worker its job, which must be the first, and runs that once.

@@ -19,6 +19,7 @@
 #include <net/pkt_sched.h>
 #include <rdma/ib_addr.h>
 #include <rdma/ib_cache.h>
+#include <rdma/ib_sa.h>
 #include <rdma/ib_verbs.h>
 
 static const netdev_features_t RS_NETIF_F_SG = NETIF_F_SG;
@@ -26,6 +27,20 @@ static const netdev_features_t RS_NETIF_F_HIGHDMA = NETIF_F_HIGHDMA;
 static const netdev_features_t RS_NETIF_F_VLAN_CHALLENGED = NETIF_F_VLAN_CHALLENGED;
 static const u32 RS_ETHTOOL_COALESCE_TX_MAX_FRAMES = ETHTOOL_COALESCE_TX_MAX_FRAMES;
 static const unsigned int RS_PP_FLAGS_DMA = PP_FLAG_DMA_MAP | PP_FLAG_DMA_SYNC_DEV;
+
+/* Which fields of a record count, in the CPU's byte order. */
+static const u64 RS_SA_PATH_FIELDS =
+	be64_to_cpu(IB_SA_PATH_REC_DGID | IB_SA_PATH_REC_SGID | IB_SA_PATH_REC_PKEY |
+		    IB_SA_PATH_REC_TRAFFIC_CLASS | IB_SA_PATH_REC_NUMB_PATH);
+static const u64 RS_SA_JOIN_FIELDS =
+	be64_to_cpu(IB_SA_MCMEMBER_REC_MGID | IB_SA_MCMEMBER_REC_PORT_GID |
+		    IB_SA_MCMEMBER_REC_PKEY | IB_SA_MCMEMBER_REC_JOIN_STATE);
+static const u64 RS_SA_CREATE_FIELDS =
+	be64_to_cpu(IB_SA_MCMEMBER_REC_QKEY | IB_SA_MCMEMBER_REC_SL |
+		    IB_SA_MCMEMBER_REC_MTU | IB_SA_MCMEMBER_REC_MTU_SELECTOR |
+		    IB_SA_MCMEMBER_REC_RATE | IB_SA_MCMEMBER_REC_RATE_SELECTOR |
+		    IB_SA_MCMEMBER_REC_TRAFFIC_CLASS | IB_SA_MCMEMBER_REC_FLOW_LABEL |
+		    IB_SA_MCMEMBER_REC_HOP_LIMIT);
 
 static inline struct workqueue_struct *rs_alloc_ordered_workqueue(const char *name)
 {

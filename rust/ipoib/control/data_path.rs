@@ -26,32 +26,9 @@ impl DataPath {
     pub(super) fn start(
         interface: &Arc<Interface>,
         parameters: &Parameters,
-        loopback: Arc<AddressHandle>,
         paths: Paths,
     ) -> Result<Self> {
-        let mtu = parameters.mtu as usize;
-        let settings = Settings {
-            pkey_index: parameters.pkey_index,
-            qkey: parameters.qkey,
-            mtu,
-            rate: interface.rate(),
-            loopback,
-        };
-        let started = Timer::new(interface.clone()).and_then(|timer| {
-            let Queues { send, receive } = interface.pair.start(settings)?;
-            match interface.interrupts.napi.enable(Receiver::new(
-                receive,
-                parameters,
-                interface.clone(),
-            )) {
-                Ok(polling) => Ok((timer, send, polling)),
-                Err(Receiver { queue: receive, .. }) => {
-                    Queues { send, receive }.stop();
-                    Err(EBUSY)
-                }
-            }
-        });
-        let (timer, queue, polling) = match started {
+        let (timer, queue, polling) = match Self::start_queues(interface, parameters) {
             Ok(parts) => parts,
             Err(error) => {
                 abandon(interface, Some(paths));
@@ -61,12 +38,35 @@ impl DataPath {
 
         let mut guard = interface.netdev.lock_tx();
         let (slot, stack) = guard.parts();
-        let tx = slot.insert(Transmitter::new(queue, paths, mtu, timer));
+        let tx = slot.insert(Transmitter::new(queue, paths, parameters, timer));
         // It may have been changed while there was no transmitter to tell.
         tx.queue.set_rate(interface.rate());
         stack.wake();
         tx.settle(interface, stack);
         Ok(Self(polling))
+    }
+
+    fn start_queues(
+        interface: &Arc<Interface>,
+        parameters: &Parameters,
+    ) -> Result<(Timer<Interface>, SendQueue, Enabled<Receiver>)> {
+        let timer = Timer::new(interface.clone())?;
+        let domain = interface.pair.domain();
+        let Queues { send, receive } = interface.pair.start(Settings {
+            pkey_index: parameters.pkey_index,
+            qkey: parameters.qkey,
+            mtu: parameters.mtu as usize,
+            rate: interface.rate(),
+            loopback: AddressHandle::new(domain, &parameters.source, parameters.loopback)?,
+        })?;
+        let receiver = Receiver::new(receive, parameters, interface.clone());
+        match interface.interrupts.napi.enable(receiver) {
+            Ok(polling) => Ok((timer, send, polling)),
+            Err(Receiver { queue: receive, .. }) => {
+                Queues { send, receive }.stop();
+                Err(EBUSY)
+            }
+        }
     }
 
     /// Returns the paths, and leaves the stack's queue stopped.

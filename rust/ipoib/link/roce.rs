@@ -2,20 +2,22 @@
 
 //! A link on a RoCE v2 port. The Ethernet and IPv4 below it are the *underlay*.
 
-use kernel::{prelude::*, sync::Arc};
+use core::net::Ipv4Addr;
+use kernel::{prelude::*, sync::Arc, time::Delta};
 use netdev::{
     lower::{LowerDevice, Membership, Name},
     Rtnl,
 };
 use rdma::{
-    roce::{RouteQuery, SourceGid},
+    roce::RouteQuery,
     ud::{Attachment, QueuePair},
-    AddressHandle, Gid, Path, Port, PortAttributes,
+    Gid, Path, Port, PortAttributes, RocePath, SourceGid,
 };
 
-use super::{Identity, Link, Parameters, Problem};
+use super::{Answer, Answers, Identity, Link, Parameters};
 use crate::{
     events::Events,
+    problem::Problem,
     wire::{self, Encapsulation},
 };
 
@@ -34,24 +36,22 @@ struct Underlay {
     name: Name,
 }
 
-pub(crate) struct Roce {
+pub(super) struct Roce {
     port: Port,
     pair: Arc<QueuePair>,
     events: Arc<Events>,
     underlay: Result<Underlay, Problem>,
-    epoch: u32,
     groups: KVec<(Membership, Attachment)>,
     queries: KVec<(Gid, RouteQuery)>,
 }
 
 impl Roce {
-    pub(crate) fn new(port: Port, pair: Arc<QueuePair>, events: Arc<Events>) -> Self {
+    pub(super) fn new(port: Port, pair: Arc<QueuePair>, events: Arc<Events>) -> Self {
         Self {
             port,
             pair,
             events,
             underlay: Err(Problem::NoUnderlay),
-            epoch: 0,
             groups: KVec::new(),
             queries: KVec::new(),
         }
@@ -64,18 +64,18 @@ impl Roce {
             .port
             .netdev()
             .filter(|base| base.ethernet_address(rtnl).is_some());
-        self.events
-            .watch([base.as_ref().map(LowerDevice::id), None]);
+        let watched = base.as_ref().map_or(Events::ANY_DEVICE, LowerDevice::id);
+        self.events.watch([watched; 2]);
         let base = base.ok_or(Problem::NoUnderlay)?;
 
         let in_use = self.underlay.as_ref().ok().map(|underlay| &underlay.source);
-        let (source, device) = SourceGid::all(&self.port, attributes)
+        let (source, device) = SourceGid::all_roce_v2(&self.port, attributes)
             .filter(|source| source.gid().to_ipv4().is_some())
             .filter_map(|source| source.netdev().map(|device| (source, device)))
             .filter(|(_, device)| device.id() == base.id() || device.is_vlan_on(rtnl, &base))
             .min_by_key(|(source, device)| (Some(source) != in_use, device.id() != base.id()))
             .ok_or(Problem::NoUnderlayAddress(base.name(rtnl)))?;
-        self.events.watch([Some(base.id()), Some(device.id())]);
+        self.events.watch([base.id(), device.id()]);
 
         Ok(Underlay {
             mac: device.ethernet_address(rtnl).ok_or(Problem::NoUnderlay)?,
@@ -86,11 +86,10 @@ impl Roce {
         })
     }
 
-    fn source(&self) -> Result<&SourceGid> {
-        self.underlay
-            .as_ref()
-            .map(|underlay| &underlay.source)
-            .map_err(|_| ENETDOWN)
+    fn query_route(&mut self, destination: Gid, host: Ipv4Addr) -> Result {
+        let source = &self.underlay.as_ref().map_err(|_| ENETDOWN)?.source;
+        let query = RouteQuery::start(source, host, self.events.path_answered.clone())?;
+        Ok(self.queries.push((destination, query), GFP_KERNEL)?)
     }
 
     /// The adapter filters by group, but only the underlay's IP stack speaks IGMP for it.
@@ -112,17 +111,17 @@ impl Link for Roce {
         let new = self.survey(rtnl, attributes);
         let is_same = matches!(
             (&self.underlay, &new),
-            (Ok(old), Ok(new)) if old.source == new.source && old.mac == new.mac
+            (Ok(old), Ok(new)) if old.source == new.source
         );
         if !is_same {
             self.disconnect(rtnl);
-            self.epoch = self.epoch.wrapping_add(1);
         }
         self.underlay = new;
 
         let underlay = self.underlay.as_ref();
         Identity {
             gid: underlay.map_or(Gid::default(), |underlay| underlay.source.gid()),
+            pkey: wire::DEFAULT_PKEY,
             mtu: underlay.map_or(attributes.active_mtu, |underlay| underlay.mtu),
         }
     }
@@ -132,20 +131,20 @@ impl Link for Roce {
         if !underlay.device.is_running() {
             return Err(Problem::UnderlayDown(underlay.device.name(rtnl)));
         }
-        let gid = underlay.source.gid();
         let parameters = Parameters {
-            gid,
+            source: underlay.source.clone(),
+            lid: 0,
             broadcast: Gid::from_ipv4(mapping::BROADCAST_GROUP),
             mtu: underlay.mtu,
             qkey: mapping::QKEY,
             pkey_index: (self.port.find_pkey(wire::DEFAULT_PKEY))
                 .map_err(|error| Problem::Failed("find the default P_Key", error))?,
-            loopback: Path {
-                destination: gid,
+            pkey: wire::DEFAULT_PKEY,
+            loopback: Path::Roce(RocePath {
+                destination: underlay.source.gid(),
                 mac: underlay.mac,
                 hop_limit: 1,
-            },
-            epoch: self.epoch,
+            }),
         };
         self.join_groups(rtnl)
             .map_err(|error| Problem::Failed("join the underlay's groups", error))?;
@@ -164,30 +163,40 @@ impl Link for Roce {
         (mtu < IPV6_MIN_MTU).then_some(Problem::MtuTooSmall(mtu, underlay.name))
     }
 
-    fn resolve(&mut self, destination: Gid) -> Result<Option<Path>> {
-        match Destination::of(destination).ok_or(EHOSTUNREACH)? {
-            Destination::Group(group) => Ok(Some(mapping::group_path(group))),
-            Destination::Host(host) => {
-                let waker = self.events.waker.clone();
-                let query = RouteQuery::start(self.source()?, host, waker)?;
-                self.queries.push((destination, query), GFP_KERNEL)?;
-                Ok(None)
+    fn resolve(&mut self, destination: Gid) -> Option<Answer> {
+        match Destination::of(destination) {
+            Some(Destination::Group(group)) => {
+                Some(Answer::Found(Path::Roce(mapping::group_path(group))))
             }
+            Some(Destination::Host(host)) => self.query_route(destination, host).err().map(failure),
+            None => Some(Answer::Unreachable),
         }
-    }
-
-    fn next_resolved(&mut self) -> Option<(Gid, Result<Path>)> {
-        let mut queries = self.queries.iter_mut().enumerate();
-        let (index, outcome) =
-            queries.find_map(|(index, (_, query))| Some((index, query.poll()?)))?;
-        Some((self.queries.remove(index).ok()?.0, outcome))
     }
 
     fn cancel_resolving(&mut self) {
         self.queries = KVec::new();
     }
 
-    fn handle(&self, path: Path) -> Result<Arc<AddressHandle>> {
-        AddressHandle::new(self.pair.domain(), self.source()?, path)
+    fn poll(&mut self, answers: &mut Answers<'_>) -> Option<Delta> {
+        if self.events.path_answered.take() {
+            self.queries.retain(|(destination, query)| {
+                let Some(outcome) = query.poll() else {
+                    return true;
+                };
+                answers(
+                    *destination,
+                    outcome.map(Path::Roce).map_or_else(failure, Answer::Found),
+                );
+                false
+            });
+        }
+        None
+    }
+}
+
+fn failure(error: Error) -> Answer {
+    match error {
+        ENOMEM => Answer::Unknown,
+        _ => Answer::Unreachable,
     }
 }

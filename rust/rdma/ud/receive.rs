@@ -222,6 +222,12 @@ impl ReceiveQueue {
                 (*completion).wc_flags,
             )
         };
+        // SAFETY: On InfiniBand it sets this one too.
+        let source_lid = if self.pair.is_roce {
+            0
+        } else {
+            unsafe { (*completion).slid as u16 }
+        };
         let len = (total as usize).saturating_sub(HEADER_LEN);
         let start = slot.buffer.address();
         let header = match self.offset {
@@ -230,7 +236,7 @@ impl ReceiveQueue {
         };
         let datagram = Datagram {
             source_qpn,
-            len,
+            source_lid,
             is_truncated: len > self.mtu,
             data: self.offset..self.offset + len.min(self.mtu),
             header: (flags & sys::IB_WC_GRH as c_int != 0).then_some(header),
@@ -298,8 +304,8 @@ pub struct Route {
 pub struct Datagram<'a> {
     /// The queue pair that sent it.
     pub source_qpn: u32,
-    /// Its length on the wire.
-    pub len: usize,
+    /// The LID that sent it, on InfiniBand.
+    pub source_lid: u16,
     /// Whether it exceeds the MTU, and so has lost its end.
     pub is_truncated: bool,
     data: Range<usize>,

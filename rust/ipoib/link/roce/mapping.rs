@@ -3,7 +3,7 @@
 //! How IPoIB maps onto RoCE v2. No standard covers this: both ends must run this driver.
 
 use core::net::Ipv4Addr;
-use rdma::{Gid, Path};
+use rdma::{Gid, RocePath};
 
 use crate::wire::{self, HardwareAddress};
 
@@ -43,9 +43,9 @@ impl Destination {
 }
 
 /// The path to an underlay group (RFC 1112), which does not cross routers.
-pub(crate) fn group_path(group: Ipv4Addr) -> Path {
+pub(crate) fn group_path(group: Ipv4Addr) -> RocePath {
     let [_, second, third, fourth] = group.octets();
-    Path {
+    RocePath {
         destination: Gid::from_ipv4(group),
         mac: [0x01, 0x00, 0x5e, second & 0x7f, third, fourth],
         hop_limit: 1,
