@@ -76,14 +76,11 @@ impl Device {
 
     /// Its parent in sysfs, such as a PCI function.
     pub fn parent(&self) -> Option<&kernel::device::Device> {
-        // SAFETY: The device is valid, and holds a reference to its parent.
+        // SAFETY: The device is valid, and holds a reference to its parent. The union begins with a
+        // `struct device`; how bindgen spells that depends on the configuration.
         unsafe {
-            (*self.as_raw())
-                .__bindgen_anon_1
-                .dev
-                .parent
-                .cast::<kernel::device::Device>()
-                .as_ref()
+            let device = (&raw const (*self.as_raw()).__bindgen_anon_1).cast::<sys::device>();
+            (*device).parent.cast::<kernel::device::Device>().as_ref()
         }
     }
 
