@@ -8,6 +8,9 @@ libraries := rust/sys/inlines.o $(crates:%=rust/%/lib.o)
 obj-m += ipoib_rs.o
 ipoib_rs-y := rust/ipoib/ipoib.o $(libraries)
 
+obj-m += ib_hwsim.o
+ib_hwsim-y := rust/hwsim/hwsim.o rust/sys/inlines.o $(patsubst %,rust/%/lib.o,sys support provider)
+
 ifeq ($(CONFIG_KUNIT),y)
 obj-m += ipoib_rs_kunit.o
 ipoib_rs_kunit-y := tests-kunit/suites.o $(libraries)
@@ -31,6 +34,8 @@ $(eval $(call library,sendring))
 $(eval $(call library,support,sys))
 $(eval $(call library,netdev,sys support))
 $(eval $(call library,rdma,sys support sendring netdev))
+$(eval $(call library,provider,sys))
+$(eval $(call imports,rust/hwsim/hwsim.o,sys support provider))
 $(eval $(call imports,rust/ipoib/ipoib.o,$(crates)))
 $(eval $(call imports,tests-kunit/suites.o,$(crates)))
 

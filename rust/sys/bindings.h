@@ -22,6 +22,8 @@
 #include <rdma/ib_sa.h>
 #include <rdma/ib_verbs.h>
 
+#include "provider.h"
+
 static const netdev_features_t RS_NETIF_F_SG = NETIF_F_SG;
 static const netdev_features_t RS_NETIF_F_HIGHDMA = NETIF_F_HIGHDMA;
 static const netdev_features_t RS_NETIF_F_VLAN_CHALLENGED = NETIF_F_VLAN_CHALLENGED;

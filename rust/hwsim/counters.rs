@@ -1,0 +1,72 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What an adapter counts. Traffic on QP0 and QP1 is left out.
+
+use kernel::{
+    fmt,
+    sync::atomic::{Atomic, Relaxed},
+};
+
+macro_rules! events {
+    ($($event:ident $name:literal,)+) => {
+        #[derive(Clone, Copy)]
+        pub(crate) enum Event { $($event),+ }
+
+        const NAMES: &[&str] = &[$($name),+];
+    };
+}
+
+events! {
+    Doorbell "doorbells",
+    SendRequest "send_requests",
+    SendCompletion "send_completions",
+    ReceivePost "recv_posts",
+    ReceiveRequest "recv_requests",
+    ReceiveCompletion "recv_completions",
+    ErrorCompletion "error_completions",
+    FlushCompletion "flush_completions",
+    Poll "polls",
+    EmptyPoll "empty_polls",
+    Arm "arms",
+    Interrupt "interrupts",
+    Overrun "cq_overruns",
+    Retry "retries",
+    AhCreated "ahs_created",
+    AhDestroyed "ahs_destroyed",
+    Sent "tx_messages",
+    SentBytes "tx_bytes",
+    Received "rx_messages",
+    ReceivedBytes "rx_bytes",
+    PortDown "drop_port_down",
+    NoRoute "drop_no_route",
+    NoQp "drop_no_qp",
+    BadPkey "drop_pkey",
+    BadQkey "drop_qkey",
+    NoBuffer "drop_no_buffer",
+    Wedged "drop_wedged",
+}
+
+pub(crate) struct Counters([Atomic<usize>; NAMES.len()]);
+
+impl Counters {
+    pub(crate) fn new() -> Self {
+        Self([const { Atomic::new(0) }; NAMES.len()])
+    }
+
+    #[inline]
+    pub(crate) fn add(&self, event: Event, amount: usize) {
+        if let Some(counter) = self.0.get(event as usize) {
+            counter.add(amount, Relaxed);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn count(&self, event: Event) {
+        self.add(event, 1);
+    }
+
+    pub(crate) fn show(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut lines = NAMES.iter().zip(&self.0);
+        lines.try_for_each(|(name, value)| writeln!(out, "{name} {}", value.load(Relaxed)))
+    }
+}

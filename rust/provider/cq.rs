@@ -1,0 +1,275 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Completion queues.
+
+use crate::{
+    device::Device,
+    interrupt::{self, Line, Target},
+    object::Object,
+    ring::Ring,
+    Activity, Provider,
+};
+use core::ptr::NonNull;
+use kernel::{
+    error::from_result,
+    new_spinlock_irq,
+    prelude::*,
+    sync::{
+        atomic::{Atomic, AtomicFlag, Relaxed},
+        Arc, SpinLockIrq,
+    },
+};
+
+/// Why a request failed.
+#[derive(Clone, Copy, PartialEq)]
+#[repr(u32)]
+pub enum Status {
+    /// The message is too long for the path or the buffers.
+    LocalLength = sys::IB_WC_LOC_LEN_ERR,
+    /// The request makes no sense, as with an address handle that is gone.
+    LocalOperation = sys::IB_WC_LOC_QP_OP_ERR,
+    /// A local key is wrong.
+    LocalProtection = sys::IB_WC_LOC_PROT_ERR,
+    /// The queue pair is in error, and the request was not tried.
+    Flushed = sys::IB_WC_WR_FLUSH_ERR,
+    /// The message is too long for the responder's buffers.
+    RemoteInvalidRequest = sys::IB_WC_REM_INV_REQ_ERR,
+    /// The responder does not allow the access.
+    RemoteAccess = sys::IB_WC_REM_ACCESS_ERR,
+    /// The responder's receive request is faulty.
+    RemoteOperation = sys::IB_WC_REM_OP_ERR,
+    /// The responder never answered.
+    RetriesExceeded = sys::IB_WC_RETRY_EXC_ERR,
+    /// The responder never had a receive request.
+    RnrRetriesExceeded = sys::IB_WC_RNR_RETRY_EXC_ERR,
+    /// Anything else.
+    General = sys::IB_WC_GENERAL_ERR,
+}
+
+/// What the consumer learns of a finished request.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Report {
+    /// Nothing, as it asked.
+    Silent,
+    /// A completion, when it polls.
+    Queued,
+    /// A completion, and an interrupt.
+    Interrupted,
+    /// Nothing, because the completion queue has overrun.
+    Lost,
+}
+
+/// A completion, and the slots of a work queue that stay taken until it is polled.
+///
+/// # Invariants
+///
+/// While the entry is in a [`Cq`], `completion.qp` and `freed` are live.
+pub(crate) struct Entry {
+    pub(crate) completion: sys::ib_wc,
+    pub(crate) freed: NonNull<Atomic<u32>>,
+    pub(crate) slots: u32,
+}
+
+// SAFETY: A queue pair and an atomic can be used from any thread.
+unsafe impl Send for Entry {}
+
+/// Which completion raises the next event.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Armed {
+    No,
+    Solicited,
+    Any,
+}
+
+struct Inner {
+    entries: Ring<Entry>,
+    armed: Armed,
+    overrun: bool,
+}
+
+#[pin_data]
+pub(crate) struct Cq {
+    #[pin]
+    inner: SpinLockIrq<Inner>,
+    line: Arc<Line>,
+    /// Whether QP0 or QP1 completes here.
+    pub(crate) management: AtomicFlag,
+}
+
+pub(crate) type CqObject = Object<sys::ib_cq, Arc<Cq>>;
+
+impl Cq {
+    /// Adds an entry, unless its queue pair is `destroyed`.
+    ///
+    /// # Safety
+    ///
+    /// What `entry` points to must stay live until `destroyed` has been set and [`Self::purge`]
+    /// has then been called for its queue pair.
+    pub(crate) unsafe fn push(
+        &self,
+        entry: Entry,
+        solicited: bool,
+        destroyed: &AtomicFlag,
+    ) -> Report {
+        let urgent = solicited || entry.completion.status != sys::IB_WC_SUCCESS;
+        let mut inner = self.inner.lock();
+        if destroyed.load(Relaxed) {
+            return Report::Silent;
+        }
+        if inner.overrun {
+            return Report::Lost;
+        }
+        if inner.entries.push(entry).is_err() {
+            inner.overrun = true;
+            self.line.raise(sys::IB_EVENT_CQ_ERR);
+            return Report::Lost;
+        }
+        if inner.armed < if urgent { Armed::Solicited } else { Armed::Any } {
+            return Report::Queued;
+        }
+        inner.armed = Armed::No;
+        self.line.raise(interrupt::COMPLETION);
+        Report::Interrupted
+    }
+
+    /// Discards the completions of `qp`.
+    pub(crate) fn purge(&self, qp: *mut sys::ib_qp) {
+        self.inner.lock().entries.filter(|entry| {
+            if entry.completion.qp != qp {
+                return Some(entry);
+            }
+            // SAFETY: The entry was in the queue, which is still locked.
+            unsafe { entry.freed.as_ref() }.add(entry.slots, Relaxed);
+            None
+        });
+    }
+
+    /// # Safety
+    ///
+    /// `raw` must be a live completion queue of a `Registration<P>`.
+    #[inline]
+    unsafe fn observe<P: Provider>(&self, raw: *mut sys::ib_cq, activity: Activity) {
+        if !self.management.load(Relaxed) {
+            // SAFETY: The caller guarantees the queue, and so its device.
+            unsafe { Device::<P>::from_raw((*raw).device) }
+                .provider
+                .observe(activity);
+        }
+    }
+}
+
+pub(crate) fn install<P: Provider>(operations: &mut sys::ib_device_ops) {
+    operations.size_ib_cq = CqObject::SIZE;
+    operations.create_cq = Some(create::<P>);
+    operations.destroy_cq = Some(destroy);
+    operations.poll_cq = Some(poll::<P>);
+    operations.req_notify_cq = Some(arm::<P>);
+}
+
+/// # Safety
+///
+/// Only for the RDMA core to call.
+unsafe extern "C" fn create<P: Provider>(
+    raw: *mut sys::ib_cq,
+    init: *const sys::ib_cq_init_attr,
+    _user: *mut sys::uverbs_attr_bundle,
+) -> c_int {
+    // SAFETY: The core passes a new queue of our device, and its attributes.
+    let (device, init) = unsafe { (Device::<P>::from_raw((*raw).device), &*init) };
+    from_result(|| {
+        if init.flags != 0 {
+            return Err(EOPNOTSUPP);
+        }
+        if init.cqe > device.description.max_completions || init.comp_vector != 0 {
+            return Err(EINVAL);
+        }
+        let inner = Inner {
+            entries: Ring::new(init.cqe as usize)?,
+            armed: Armed::No,
+            overrun: false,
+        };
+        let line = Line::new(&device.interrupts)?;
+        let cq = pin_init!(Cq {
+            inner <- new_spinlock_irq!(inner, "Cq::inner"),
+            line,
+            management: AtomicFlag::new(false),
+        });
+        let cq = Arc::pin_init(cq, GFP_KERNEL)?;
+        // SAFETY: The core has allocated `size_ib_cq` bytes, and `destroy` disconnects the line.
+        unsafe {
+            (*raw).cqe = init.cqe as c_int;
+            cq.line.connect(Target::Cq(raw));
+            CqObject::init(raw, cq);
+        }
+        Ok(0)
+    })
+}
+
+/// # Safety
+///
+/// Only for the RDMA core to call.
+unsafe extern "C" fn destroy(raw: *mut sys::ib_cq, _user: *mut sys::ib_udata) -> c_int {
+    // SAFETY: The core passes a queue of ours, and frees it next. A handler may still be polling
+    // it until the line is disconnected.
+    unsafe {
+        CqObject::get(raw).line.disconnect();
+        drop(CqObject::take(raw));
+    }
+    0
+}
+
+/// # Safety
+///
+/// Only for the RDMA core to call.
+unsafe extern "C" fn poll<P: Provider>(
+    raw: *mut sys::ib_cq,
+    room: c_int,
+    out: *mut sys::ib_wc,
+) -> c_int {
+    // SAFETY: The core passes a live queue of ours.
+    let cq = unsafe { CqObject::get(raw) };
+    let mut inner = cq.inner.lock();
+    let mut found = 0;
+    while found < room {
+        let Some(entry) = inner.entries.pop() else {
+            break;
+        };
+        // SAFETY: The entry was in the queue, which is still locked. `out` holds `room` items.
+        unsafe {
+            entry.freed.as_ref().add(entry.slots, Relaxed);
+            out.add(found as usize).write(entry.completion);
+        }
+        found += 1;
+    }
+    drop(inner);
+    let activity = if found > 0 {
+        Activity::Poll
+    } else {
+        Activity::EmptyPoll
+    };
+    // SAFETY: The core passes a live queue of our device.
+    unsafe { cq.observe::<P>(raw, activity) };
+    found
+}
+
+/// # Safety
+///
+/// Only for the RDMA core to call.
+unsafe extern "C" fn arm<P: Provider>(
+    raw: *mut sys::ib_cq,
+    flags: sys::ib_cq_notify_flags,
+) -> c_int {
+    // SAFETY: The core passes a live queue of our device.
+    let cq = unsafe { CqObject::get(raw) };
+    // SAFETY: As above.
+    unsafe { cq.observe::<P>(raw, Activity::Arm) };
+    let mut inner = cq.inner.lock();
+    if flags.0 & sys::IB_CQ_SOLICITED_MASK.0 != sys::IB_CQ_SOLICITED.0 {
+        inner.armed = Armed::Any;
+    } else if inner.armed == Armed::No {
+        inner.armed = Armed::Solicited;
+    }
+    // Completions that are already there raise no event.
+    let report = flags.0 & sys::IB_CQ_REPORT_MISSED_EVENTS.0 != 0;
+    (report && inner.entries.front().is_some()).into()
+}
