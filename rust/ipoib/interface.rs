@@ -33,7 +33,7 @@ use crate::{
     stats::{self, Stats},
     table::Section,
     tunables::Tunables,
-    tx::Transmitter,
+    tx::{sender, Transmitter},
     wire::{self, Encapsulation, HardwareAddress, LinkHeader},
 };
 
@@ -74,7 +74,7 @@ impl Interface {
             hardware_type: netdev::ARPHRD_INFINIBAND,
             broadcast: HardwareAddress::broadcast(wire::DEFAULT_PKEY),
             mtu_range: MIN_MTU..=max_mtu,
-            scatter_gather: QueuePair::can_gather(port.device()),
+            max_segments: tunables.send_queue_size.try_into()?,
             watchdog: Delta::from_secs(10),
         };
         let netdev = Device::new(config, None)?;
@@ -232,6 +232,11 @@ impl Driver for Interface {
         }
     }
 
+    #[inline]
+    fn can_segment(packet: &SkBuff) -> bool {
+        sender::segmentation_of(packet, size_of::<HardwareAddress>()).is_some()
+    }
+
     fn tx_timeout(&self) {
         self.events.queue_failed.raise();
     }
@@ -272,6 +277,6 @@ impl Ethtool for Interface {
 
     fn set_tx_frames(&self, frames: u32) {
         self.rate.store(frames, Relaxed);
-        self.with_transmitter(|tx, _| tx.queue.set_rate(self.rate()));
+        self.with_transmitter(|tx, _| tx.sender.queue.set_rate(self.rate()));
     }
 }

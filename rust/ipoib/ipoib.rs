@@ -20,6 +20,7 @@ mod port;
 mod port_list;
 mod problem;
 mod rx;
+mod segments;
 mod stats;
 mod table;
 mod tunables;

@@ -11,7 +11,7 @@ use kernel::{
     time::{Delta, Instant, Monotonic},
 };
 use netdev::skb::{DropReason, SkBuff};
-use rdma::{AddressHandle, Gid};
+use rdma::{ud::Destination, AddressHandle, Gid};
 use support::work::Waker;
 
 use crate::table::{Section, Table};
@@ -22,6 +22,7 @@ const MAX_QUESTIONS: usize = 1024;
 /// Enough for what the stack releases at once when a neighbour answers.
 const MAX_WAITING_EACH: u16 = 256;
 const MAX_WAITING: usize = 2048;
+const MAX_WAITING_BYTES: usize = 16 << 20;
 /// ARP and ND repeat a probe that has had no answer after one second.
 const REPEAT_WINDOW: Delta = Delta::from_secs(2);
 
@@ -68,17 +69,12 @@ impl Questions {
     }
 }
 
-/// What became of a packet that waited.
-pub(crate) enum Released<'a> {
-    To(&'a Arc<AddressHandle>, u32),
-    Unreachable,
-}
-
 pub(crate) struct Paths {
     table: Table<Entry>,
     questions: Questions,
     /// Oldest first.
     waiting: KVec<Waiting>,
+    waiting_bytes: usize,
     /// Whether some of `waiting` may have had their answer.
     releasable: bool,
 }
@@ -93,6 +89,7 @@ impl Paths {
                 waker,
             },
             waiting: KVec::new(),
+            waiting_bytes: 0,
             releasable: false,
         })
     }
@@ -142,6 +139,7 @@ impl Paths {
             return Err((packet, reason));
         }
         packet.detach();
+        self.waiting_bytes += packet.true_size();
         let packet = Some(packet);
         // `make_room` has reserved the place.
         let _ = self.waiting.push_within_capacity(Waiting {
@@ -153,7 +151,7 @@ impl Paths {
     }
 
     fn make_room(&mut self, destination: Gid) -> Result<(), DropReason> {
-        if self.waiting.len() >= MAX_WAITING {
+        if self.waiting.len() >= MAX_WAITING || self.waiting_bytes >= MAX_WAITING_BYTES {
             return Err(DropReason::PathQueueFull);
         }
         self.waiting
@@ -213,14 +211,17 @@ impl Paths {
     }
 
     /// Passes packets that have had their answer to `take`, in order, until that returns `false`.
-    pub(crate) fn release(&mut self, mut take: impl FnMut(SkBuff, Released<'_>) -> bool) {
+    pub(crate) fn release(
+        &mut self,
+        mut take: impl FnMut(SkBuff, Option<Destination<'_>>) -> bool,
+    ) {
         let mut wanted = true;
         self.waiting.retain(|waiting| {
             if !wanted {
                 return true;
             }
             let fate = match self.table.get_mut(&waiting.destination) {
-                None => Released::Unreachable,
+                None => None,
                 Some(Entry { handle: None, .. }) => return true,
                 Some(Entry {
                     handle: Some(handle),
@@ -228,13 +229,16 @@ impl Paths {
                     ..
                 }) => {
                     *count = count.saturating_sub(1);
-                    Released::To(handle, waiting.qpn)
+                    Some(Destination {
+                        handle,
+                        qpn: waiting.qpn,
+                    })
                 }
             };
-            wanted = waiting
-                .packet
-                .take()
-                .is_none_or(|packet| take(packet, fate));
+            if let Some(packet) = waiting.packet.take() {
+                self.waiting_bytes -= packet.true_size();
+                wanted = take(packet, fate);
+            }
             false
         });
         self.releasable = !wanted;

@@ -15,8 +15,8 @@ use crate::interface::Interface;
 #[derive(Default)]
 #[repr(align(64))]
 pub(crate) struct TxStats {
-    pub(crate) packets: Counter,
-    pub(crate) bytes: Counter,
+    packets: Counter,
+    bytes: Counter,
     pub(crate) queue_stops: Counter,
     pub(crate) queue_wakes: Counter,
     unresolved: Counter,
@@ -27,6 +27,12 @@ pub(crate) struct TxStats {
 }
 
 impl TxStats {
+    #[inline]
+    pub(crate) fn count_sent(&self, packets: usize, bytes: usize) {
+        self.packets.add(packets);
+        self.bytes.add(bytes);
+    }
+
     pub(crate) fn count_drop(&self, reason: DropReason) {
         let counter = match reason {
             DropReason::Unreachable | DropReason::PathQueueFull => &self.unresolved,

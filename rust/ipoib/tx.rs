@@ -5,30 +5,33 @@
 //! While traffic flows it reaps its own completions, and the completion queue stays unarmed. A
 //! timer, started once per busy spell, notices when it ends and closes the gap.
 
-use kernel::{prelude::*, sync::Arc, time::Delta};
+use kernel::{prelude::*, time::Delta};
 use netdev::{
     skb::{DropReason, SkBuff},
     TxQueue,
 };
-use rdma::{ud::SendQueue, AddressHandle};
+use rdma::ud::{Destination, SendQueue};
 use sendring::Position;
 use support::timer::Timer;
 
 use crate::{
     interface::Interface,
     link::Parameters,
-    paths::{Paths, Released},
+    paths::Paths,
     stats::TxStats,
     wire::{self, Encapsulation, HardwareAddress},
 };
+
+pub(crate) mod sender;
+
+use sender::Sender;
 
 /// Traffic has ended when a whole period passes without a send.
 const IDLE_PERIOD: Delta = Delta::from_millis(4);
 
 pub(crate) struct Transmitter {
-    pub(crate) queue: SendQueue,
+    pub(crate) sender: Sender,
     pub(crate) paths: Paths,
-    mtu: usize,
     pkey: u16,
     idle_timer: Timer<Interface>,
     /// While the timer runs: the queue's head when it was started.
@@ -48,9 +51,8 @@ impl Transmitter {
         idle_timer: Timer<Interface>,
     ) -> Self {
         Self {
-            queue,
+            sender: Sender::new(queue, parameters.mtu as usize),
             paths,
-            mtu: parameters.mtu as usize,
             pkey: parameters.pkey,
             idle_timer,
             busy_since: None,
@@ -61,7 +63,7 @@ impl Transmitter {
 
     /// Waits for the timer, so it must not be called under the lock.
     pub(crate) fn into_parts(self) -> (SendQueue, Paths) {
-        (self.queue, self.paths)
+        (self.sender.queue, self.paths)
     }
 
     #[inline]
@@ -75,12 +77,12 @@ impl Transmitter {
         if let Err((packet, reason)) = self.route(&interface.stats.tx, stack, packet) {
             interface.stats.tx.discard(packet, reason);
         }
-        if more && !self.queue.is_stopped() {
+        if more && !self.sender.queue.is_stopped() {
             return;
         }
         // A new signal is the moment when the one before it has most likely completed.
         if self.post() {
-            self.queue.reap(stack);
+            self.sender.queue.reap(stack);
         }
         self.settle(interface, stack);
     }
@@ -100,18 +102,17 @@ impl Transmitter {
         if !header.is_known() {
             return Err((packet, DropReason::Protocol));
         }
-        if packet.len() > self.mtu {
-            return Err((packet, DropReason::TooBig));
-        }
-        let mut destination = address.gid;
+        let (mut destination, qpn) = (address.gid, address.qpn());
         if wire::is_group(&destination) {
             destination = wire::in_partition(destination, self.pkey);
         } else if header.is_discovery(payload) {
             self.paths.note_discovery(&destination);
         }
         match self.paths.find(&destination) {
-            Some(handle) => stage(&mut self.queue, stats, stack, packet, handle, address.qpn()),
-            None => self.paths.wait(packet, destination, address.qpn())?,
+            Some(handle) => self
+                .sender
+                .send(stats, stack, packet, Destination { handle, qpn }),
+            None => self.paths.wait(packet, destination, qpn)?,
         }
         Ok(())
     }
@@ -119,22 +120,22 @@ impl Transmitter {
     /// Rings the doorbell, and returns whether that posted a signaled request.
     #[inline]
     fn post(&mut self) -> bool {
-        let signaled = self.queue.post();
-        if self.busy_since.is_none() && self.queue.in_flight() > 0 {
+        let signaled = self.sender.queue.post();
+        if self.busy_since.is_none() && self.sender.queue.in_flight() > 0 {
             self.start_idle_timer();
         }
         signaled
     }
 
     fn start_idle_timer(&mut self) {
-        self.busy_since = Some(self.queue.head());
+        self.busy_since = Some(self.sender.queue.head());
         self.idle_timer.start(IDLE_PERIOD);
     }
 
     pub(crate) fn idle_timer_expired(&mut self, interface: &Interface, stack: &TxQueue) {
-        self.queue.reap(stack);
-        if self.busy_since.take() == Some(self.queue.head()) {
-            self.queue.close_gap();
+        self.sender.queue.reap(stack);
+        if self.busy_since.take() == Some(self.sender.queue.head()) {
+            self.sender.queue.close_gap();
         } else {
             self.post();
         }
@@ -143,7 +144,7 @@ impl Transmitter {
 
     pub(crate) fn send_completed(&mut self, interface: &Interface, stack: &TxQueue) {
         self.armed = false;
-        self.queue.reap(stack);
+        self.sender.queue.reap(stack);
         self.settle(interface, stack);
     }
 
@@ -152,20 +153,23 @@ impl Transmitter {
     pub(crate) fn settle(&mut self, interface: &Interface, stack: &TxQueue) {
         let stats = &interface.stats.tx;
         loop {
-            if self.paths.has_releasable() && !self.queue.is_stopped() {
+            if self.sender.resume(stats, stack) {
+                self.post();
+            }
+            if self.paths.has_releasable() && !self.sender.queue.is_stopped() {
                 self.send_released(stats, stack);
             }
-            let is_unattended = self.busy_since.is_none() && self.queue.in_flight() > 0;
-            if self.armed || !(is_unattended || self.queue.is_awaited()) {
+            let is_unattended = self.busy_since.is_none() && self.sender.queue.in_flight() > 0;
+            if self.armed || !(is_unattended || self.sender.queue.is_awaited()) {
                 break;
             }
-            self.armed = !self.queue.arm();
+            self.armed = !self.sender.queue.arm();
             if !self.armed {
-                self.queue.reap(stack);
+                self.sender.queue.reap(stack);
             }
         }
 
-        if self.queue.is_stopped() != self.stopped {
+        if self.sender.queue.is_stopped() != self.stopped {
             self.stopped = !self.stopped;
             if self.stopped {
                 stats.queue_stops.add(1);
@@ -175,7 +179,7 @@ impl Transmitter {
                 stack.wake();
             }
         }
-        if self.queue.has_failed() {
+        if self.sender.queue.has_failed() {
             interface.events.queue_failed.raise();
         }
     }
@@ -185,32 +189,11 @@ impl Transmitter {
     fn send_released(&mut self, stats: &TxStats, stack: &TxQueue) {
         self.paths.release(|packet, fate| {
             match fate {
-                Released::To(handle, qpn) => {
-                    stage(&mut self.queue, stats, stack, packet, handle, qpn)
-                }
-                Released::Unreachable => stats.discard(packet, DropReason::Unreachable),
+                Some(to) => self.sender.send(stats, stack, packet, to),
+                None => stats.discard(packet, DropReason::Unreachable),
             }
-            !self.queue.is_stopped()
+            !self.sender.queue.is_stopped()
         });
         self.post();
-    }
-}
-
-#[inline]
-fn stage(
-    queue: &mut SendQueue,
-    stats: &TxStats,
-    stack: &TxQueue,
-    packet: SkBuff,
-    handle: &Arc<AddressHandle>,
-    qpn: u32,
-) {
-    let len = packet.len();
-    match queue.stage(packet, handle, qpn, stack) {
-        Ok(()) => {
-            stats.packets.add(1);
-            stats.bytes.add(len);
-        }
-        Err(reason) => stats.count_drop(reason),
     }
 }

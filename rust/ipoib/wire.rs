@@ -72,10 +72,10 @@ pub(crate) struct Encapsulation {
 impl Encapsulation {
     pub(crate) const LEN: usize = size_of::<Self>();
 
-    const IPV4: u16 = 0x0800;
+    pub(crate) const IPV4: u16 = 0x0800;
     const ARP: u16 = 0x0806;
     const RARP: u16 = 0x8035;
-    const IPV6: u16 = 0x86dd;
+    pub(crate) const IPV6: u16 = 0x86dd;
     const TIPC: u16 = 0x88ca;
 
     pub(crate) fn new(ethertype: u16) -> Self {

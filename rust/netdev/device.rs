@@ -85,8 +85,8 @@ pub struct Config<'a, A> {
     pub broadcast: A,
     /// The MTUs that an administrator may ask for.
     pub mtu_range: core::ops::RangeInclusive<u32>,
-    /// Whether packets may come with page fragments.
-    pub scatter_gather: bool,
+    /// The most segments that a packet may stand for.
+    pub max_segments: u16,
     /// How long a stopped queue may stay so before [`Driver::tx_timeout`].
     pub watchdog: Delta,
 }
@@ -101,6 +101,8 @@ pub enum Level {
 }
 
 /// A broadcast-capable device with one transmit queue, whose lock protects a `T::Tx`.
+///
+/// Its driver takes scattered packets, computes checksums, and segments and merges TCP and UDP.
 pub struct Device<T: Driver> {
     pub(crate) allocation: Arc<Allocation>,
     tx: UnsafeCell<T::Tx>,
@@ -147,11 +149,8 @@ impl<T: Driver> Device<T> {
         dev.mtu = dev.max_mtu;
         dev.watchdog_timeo =
             kernel::time::msecs_to_jiffies(config.watchdog.as_millis() as u32) as c_int;
-        dev.hw_features = if config.scatter_gather {
-            sys::RS_NETIF_F_SG
-        } else {
-            0
-        };
+        dev.hw_features = sys::RS_NETIF_F_OFFLOADS;
+        (dev.tso_max_segs, dev.gso_max_segs) = (config.max_segments, config.max_segments);
         dev.features = dev.hw_features | sys::RS_NETIF_F_HIGHDMA | sys::RS_NETIF_F_VLAN_CHALLENGED;
         // SAFETY: Both members of the union have the same layout.
         let flags = unsafe { &mut dev.__bindgen_anon_1.priv_flags_fast };

@@ -4,6 +4,7 @@
 //!
 //! A driver implements [`Driver`], holds a [`Device`], and is live while its [`Registration`] is.
 
+pub mod checksum;
 mod context;
 mod device;
 pub mod ethtool;
@@ -13,6 +14,7 @@ pub mod napi;
 pub mod notifier;
 mod operations;
 pub mod page_pool;
+pub mod received;
 pub mod skb;
 
 pub use context::{Rtnl, Softirq};

@@ -2,10 +2,7 @@
 
 //! Polling for received packets, and handing them to the stack.
 
-use core::{
-    cell::UnsafeCell,
-    ops::{Deref, Range},
-};
+use core::{cell::UnsafeCell, ops::Deref};
 use kernel::{
     container_of,
     prelude::*,
@@ -15,9 +12,8 @@ use kernel::{
     },
     types::Opaque,
 };
-use zerocopy::Immutable;
 
-use crate::{device::Allocation, page_pool::Fragment, Device, Driver, Softirq};
+use crate::{device::Allocation, Device, Driver, Softirq};
 
 /// The means to ask for an interrupt.
 pub trait Interrupt {
@@ -159,26 +155,6 @@ impl<P: Poller> Drop for Enabled<P> {
     }
 }
 
-/// To whom a packet was addressed.
-#[derive(Clone, Copy, PartialEq, Eq)]
-#[repr(u8)]
-pub enum PacketType {
-    /// To us.
-    Host = sys::PACKET_HOST as u8,
-    /// To all.
-    Broadcast = sys::PACKET_BROADCAST as u8,
-    /// To a group.
-    Multicast = sys::PACKET_MULTICAST as u8,
-}
-
-/// The data of a received packet, from its network header on.
-pub enum Payload<'a> {
-    /// Bytes to copy.
-    Bytes(&'a [u8]),
-    /// Part of a buffer to hand over.
-    Fragment(Fragment, Range<usize>),
-}
-
 /// Proof of being in a NAPI poll.
 pub struct Context {
     raw: *mut sys::napi_struct,
@@ -186,70 +162,78 @@ pub struct Context {
 }
 
 impl Context {
-    /// Room for the stack to pull headers out of a fragment without reallocating.
-    const HEADER_ROOM: usize = 128;
-    /// The least that `NET_SKB_PAD` is on any architecture.
-    const MIN_HEADROOM: usize = 32;
-
-    /// Hands a packet to GRO.
     #[inline]
-    pub fn deliver<H: IntoBytes + Immutable>(
-        &self,
-        header: H,
-        ethertype: u16,
-        kind: PacketType,
-        payload: Payload<'_>,
-    ) -> Result {
-        const_assert!(size_of::<H>() <= Self::MIN_HEADROOM);
-        let room = match &payload {
-            Payload::Bytes(bytes) => bytes.len(),
-            Payload::Fragment(fragment, range)
-                if range.end <= fragment.size() && !range.is_empty() =>
-            {
-                Self::HEADER_ROOM
-            }
-            Payload::Fragment(..) => return Err(EINVAL),
-        };
-        // SAFETY: We are in this instance's poll.
-        let skb = unsafe { sys::napi_alloc_skb(self.raw, u16::try_from(room)?.into()) };
-        if skb.is_null() {
-            return Err(ENOMEM);
-        }
+    pub(crate) fn as_raw(&self) -> *mut sys::napi_struct {
+        self.raw
+    }
 
-        // SAFETY: The packet is ours and empty, with `NET_SKB_PAD` bytes of headroom and `room`
-        // bytes of tailroom. A fragment's range lies within it, and its reference moves to the
-        // packet, which is marked to return it to its pool.
-        unsafe {
-            match payload {
-                Payload::Bytes(bytes) => {
-                    (*skb).data.copy_from_nonoverlapping(bytes.as_ptr(), room);
-                    (*skb).len = room as u32;
-                    (*skb).tail += room as u32;
-                }
-                Payload::Fragment(fragment, range) => {
-                    let whole = fragment.into_raw();
-                    let offset = whole.offset as usize + range.start;
-                    sys::skb_add_rx_frag(
-                        skb,
-                        0,
-                        whole.page,
-                        offset as c_int,
-                        range.len() as c_int,
-                        whole.len,
-                    );
-                }
-            }
-            let link_header = (*skb).data.sub(size_of::<H>());
-            link_header.cast::<H>().write_unaligned(header);
-            let fields = (*skb).__bindgen_anon_4.headers.as_mut();
-            fields.mac_header = link_header.offset_from((*skb).head) as u16;
-            fields.protocol = ethertype.to_be();
-            fields.set_pkt_type(kind as u8);
-            // Copies too, since GRO merges only packets that agree on this.
-            sys::skb_mark_for_recycle(skb);
-            sys::napi_gro_receive(self.raw, skb);
+    #[inline]
+    fn device(&self) -> *mut sys::net_device {
+        // SAFETY: The instance is valid, and the field never changes.
+        unsafe { (*self.raw).dev }
+    }
+
+    #[inline]
+    fn has_features(&self, wanted: sys::netdev_features_t) -> bool {
+        // SAFETY: The device outlives its instances. An administrator can change the field.
+        (unsafe { (&raw const (*self.device()).features).read_volatile() }) & wanted == wanted
+    }
+
+    /// Whether the stack may be told that a checksum has been verified.
+    #[inline]
+    pub fn may_verify(&self) -> bool {
+        self.has_features(sys::RS_NETIF_F_RXCSUM)
+    }
+
+    /// The length that merged packets must stay below: zero if the driver may not merge.
+    #[inline]
+    pub fn merge_limit(&self) -> u32 {
+        if !self.has_features(sys::RS_NETIF_F_GRO_HW | sys::RS_NETIF_F_GRO) {
+            return 0;
         }
-        Ok(())
+        let device = self.device();
+        // SAFETY: As in `has_features`.
+        unsafe {
+            let ipv4 = (&raw const (*device).gro_ipv4_max_size).read_volatile();
+            ipv4.min((&raw const (*device).gro_max_size).read_volatile())
+        }
+    }
+
+    /// Whether a flow goes to a UDP socket that has set `UDP_GRO`, and is no tunnel's.
+    ///
+    /// `addresses` and `ports` are the source's and then the destination's, as on the wire.
+    pub fn udp_socket_takes_merged(&self, addresses: &[u8], ports: [u8; 4]) -> bool {
+        let device = self.device();
+        let [source_port, port]: [u16; 2] = zerocopy::transmute!(ports);
+        let _rcu = kernel::sync::rcu::read_lock();
+        // SAFETY: The device is valid, and RCU keeps its namespace and any socket that is found.
+        // The addresses are copied to where they are aligned.
+        unsafe {
+            let (net, index) = (sys::dev_net(device), (*device).ifindex);
+            let no_packet = core::ptr::null_mut();
+            let socket = if let Ok([source, to]) = <[u32; 2]>::read_from_bytes(addresses) {
+                sys::__udp4_lib_lookup(net, source, source_port, to, port, index, 0, no_packet)
+            } else {
+                match <[[u32; 4]; 2]>::read_from_bytes(addresses) {
+                    #[cfg(CONFIG_IPV6)]
+                    Ok([source, to]) => {
+                        let (source, to) = (source.as_ptr().cast(), to.as_ptr().cast());
+                        sys::__udp6_lib_lookup(
+                            net,
+                            source,
+                            source_port,
+                            to,
+                            port,
+                            index,
+                            0,
+                            no_packet,
+                        )
+                    }
+                    _ => return false,
+                }
+            };
+            !socket.is_null() && sys::rs_udp_gro_enabled(socket) && !sys::rs_udp_is_tunnel(socket)
+        }
     }
 }
 

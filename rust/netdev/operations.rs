@@ -32,6 +32,9 @@ pub trait Driver: Ethtool + Sized + Send + Sync + 'static {
     /// stopped.
     fn transmit(&self, tx: &mut Self::Tx, queue: &TxQueue, packet: SkBuff, more: bool);
 
+    /// Whether [`Self::transmit`] can segment this GSO packet. If not, the stack does.
+    fn can_segment(packet: &SkBuff) -> bool;
+
     /// Reports that the queue has been stopped for too long. May not sleep or lock the queue.
     fn tx_timeout(&self);
 
@@ -57,6 +60,7 @@ impl<T: Driver> Tables<T> {
         ndo_open: Some(Self::open),
         ndo_stop: Some(Self::stop),
         ndo_start_xmit: Some(Self::start_xmit),
+        ndo_features_check: Some(Self::features_check),
         ndo_tx_timeout: Some(Self::tx_timeout),
         ndo_set_rx_mode: Some(Self::set_rx_mode),
         ndo_change_mtu: Some(Self::change_mtu),
@@ -106,6 +110,23 @@ impl<T: Driver> Tables<T> {
             driver.transmit(tx, &queue, SkBuff::from_raw(skb), sys::netdev_xmit_more());
         }
         sys::netdev_tx::NETDEV_TX_OK
+    }
+
+    /// # Safety
+    ///
+    /// Only for the core to call, as `ndo_features_check`.
+    unsafe extern "C" fn features_check(
+        skb: *mut sys::sk_buff,
+        _dev: *mut sys::net_device,
+        features: sys::netdev_features_t,
+    ) -> sys::netdev_features_t {
+        // SAFETY: The core lends the packet.
+        match unsafe {
+            SkBuff::with_borrowed(skb, |packet| !packet.is_gso() || T::can_segment(packet))
+        } {
+            true => features,
+            false => features & !sys::RS_NETIF_F_GSO_MASK,
+        }
     }
 
     /// # Safety

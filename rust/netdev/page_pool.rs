@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Receive buffers that come back, still mapped, when the stack has done with them.
+//! Buffers that come back, still mapped, when the stack or the device has done with them.
 
 use core::{
     mem::ManuallyDrop,
@@ -9,6 +9,15 @@ use core::{
 use kernel::{bindings, error::from_err_ptr, page::PAGE_SIZE, prelude::*};
 
 use crate::{skb::PageRange, Softirq};
+
+/// What the fragments of a pool are for.
+#[derive(Clone, Copy)]
+pub enum Purpose {
+    /// For the device to write. They come synchronised for that.
+    Receive,
+    /// For it to read. They are mapped both ways, since a pool cannot map only towards it.
+    Send,
+}
 
 /// A source of equal-sized [`Fragment`]s. Those may outlive it.
 pub struct PagePool {
@@ -24,8 +33,13 @@ unsafe impl Send for PagePool {}
 impl PagePool {
     /// Makes a pool of `size`-byte fragments that keeps about `spare` free ones.
     ///
-    /// With a `device`, fragments are mapped and synchronised for it to write.
-    pub fn new(size: usize, spare: usize, device: Option<&kernel::device::Device>) -> Result<Self> {
+    /// With a `device`, fragments are mapped for it.
+    pub fn new(
+        size: usize,
+        spare: usize,
+        device: Option<&kernel::device::Device>,
+        purpose: Purpose,
+    ) -> Result<Self> {
         let size = size.checked_next_power_of_two().ok_or(EINVAL)?;
         let page_size = size.max(PAGE_SIZE);
 
@@ -43,9 +57,14 @@ impl PagePool {
         if let Some(device) = device {
             // A `kernel::device::Device` is a transparent wrapper of `struct device`.
             fast.dev = ptr::from_ref(device).cast_mut().cast();
-            fast.dma_dir = sys::DMA_FROM_DEVICE;
             fast.max_len = page_size.try_into()?;
-            slow.flags = sys::RS_PP_FLAGS_DMA;
+            (fast.dma_dir, slow.flags) = match purpose {
+                Purpose::Receive => (
+                    sys::DMA_FROM_DEVICE,
+                    sys::RS_PP_FLAG_DMA_MAP | sys::RS_PP_FLAG_DMA_SYNC_DEV,
+                ),
+                Purpose::Send => (sys::DMA_BIDIRECTIONAL, sys::RS_PP_FLAG_DMA_MAP),
+            };
         }
         let size = size.try_into()?;
         // SAFETY: The parameters are valid. The pool takes its own reference to the device.
@@ -113,9 +132,7 @@ impl Fragment {
     /// Where the CPU finds it.
     #[inline]
     pub fn address(&self) -> *mut u8 {
-        // SAFETY: The page is valid.
-        let page = unsafe { sys::rs_page_address(self.page.as_ptr()) };
-        page.cast::<u8>().wrapping_add(self.offset as usize)
+        self.range().address()
     }
 
     /// Where the pool's device finds it, if the pool has one.
@@ -128,11 +145,15 @@ impl Fragment {
     /// Gives up the reference to the page, to a packet that is marked for recycling.
     #[inline]
     pub(crate) fn into_raw(self) -> PageRange {
-        let this = ManuallyDrop::new(self);
+        ManuallyDrop::new(self).range()
+    }
+
+    #[inline]
+    fn range(&self) -> PageRange {
         PageRange {
-            page: this.page.as_ptr(),
-            offset: this.offset,
-            len: this.size,
+            page: self.page.as_ptr(),
+            offset: self.offset,
+            len: self.size,
         }
     }
 

@@ -37,11 +37,79 @@ pub struct PageRange {
     pub len: u32,
 }
 
+impl PageRange {
+    /// Where the CPU finds the data.
+    #[inline]
+    pub fn address(&self) -> *mut u8 {
+        // SAFETY: On a 64-bit kernel this is arithmetic, which does not follow the pointer.
+        let page = unsafe { sys::rs_page_address(self.page) };
+        page.cast::<u8>().wrapping_add(self.offset as usize)
+    }
+}
+
+/// A protocol whose packets can be segmented and merged.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Transport {
+    /// TCP.
+    Tcp,
+    /// UDP.
+    Udp,
+}
+
+impl Transport {
+    /// Where its header has the checksum.
+    #[inline]
+    pub fn checksum_offset(self) -> usize {
+        match self {
+            Self::Tcp => 16,
+            Self::Udp => 6,
+        }
+    }
+
+    /// The one whose header has the checksum at `offset`.
+    #[inline]
+    pub fn with_checksum_at(offset: usize) -> Option<Self> {
+        [Self::Tcp, Self::Udp]
+            .into_iter()
+            .find(|transport| transport.checksum_offset() == offset)
+    }
+
+    #[inline]
+    pub(crate) fn gso_type(self, is_ipv6: bool) -> u32 {
+        let kind = match (self, is_ipv6) {
+            (Self::Tcp, false) => sys::SKB_GSO_TCPV4,
+            (Self::Tcp, true) => sys::SKB_GSO_TCPV6,
+            (Self::Udp, _) => sys::SKB_GSO_UDP_L4,
+        };
+        kind as u32
+    }
+}
+
+/// How a large packet divides into those on the wire.
+pub struct Segmentation {
+    /// Whether it is IPv6, and not IPv4.
+    pub is_ipv6: bool,
+    /// Its transport protocol.
+    pub transport: Transport,
+    /// Where that protocol's header is.
+    pub transport_offset: usize,
+    /// The payload of each segment but the last. Never zero.
+    pub segment_len: u16,
+}
+
+/// A checksum that the stack has left for the driver to complete.
+pub struct ChecksumRequest {
+    /// Where the data that it covers begins.
+    pub start: usize,
+    /// Where in that its field is, which holds the sum of the pseudo-header.
+    pub offset: usize,
+}
+
 /// An owned packet. It should end in [`Self::consume`] or [`Self::discard`].
 ///
 /// # Invariants
 ///
-/// The `sk_buff` is valid and unshared. Its data may be shared with clones, and is never written.
+/// The `sk_buff` is valid and unshared. Its data may be shared with clones.
 pub struct SkBuff(NonNull<sys::sk_buff>);
 
 // SAFETY: A packet is not tied to a thread.
@@ -55,6 +123,17 @@ impl SkBuff {
     pub(crate) unsafe fn from_raw(raw: *mut sys::sk_buff) -> Self {
         // SAFETY: A packet that the caller owns is not null.
         Self(unsafe { NonNull::new_unchecked(raw) })
+    }
+
+    /// Lends `f` a packet that others may be reading too.
+    ///
+    /// # Safety
+    ///
+    /// `raw` must be valid, and not change during the call.
+    #[inline]
+    pub(crate) unsafe fn with_borrowed<R>(raw: *mut sys::sk_buff, f: impl FnOnce(&Self) -> R) -> R {
+        // SAFETY: Methods that take `&self` only read, and the packet is not dropped.
+        f(&ManuallyDrop::new(unsafe { Self::from_raw(raw) }))
     }
 
     #[inline]
@@ -121,6 +200,79 @@ impl SkBuff {
         u32::from(unsafe { (*self.shared()).flags }) & sys::SKBFL_ZEROCOPY_ENABLE != 0
     }
 
+    /// Whether somebody else, such as the writer of a file, can still change its pages.
+    #[inline]
+    pub fn has_shared_pages(&self) -> bool {
+        // SAFETY: By the invariant.
+        unsafe { sys::skb_has_shared_frag(self.0.as_ptr()) }
+    }
+
+    /// The checksum that is still to be computed, if any.
+    #[inline]
+    pub fn checksum_request(&self) -> Option<ChecksumRequest> {
+        let raw = self.raw();
+        // SAFETY: The members of the outer union have the same layout, and any bytes are valid for
+        // those of the inner one.
+        let (fields, position) = unsafe {
+            let fields = raw.__bindgen_anon_4.headers.as_ref();
+            (fields, fields.__bindgen_anon_1.__bindgen_anon_1)
+        };
+        let headroom = raw.data.addr().wrapping_sub(raw.head.addr());
+        (u32::from(fields.ip_summed()) == sys::CHECKSUM_PARTIAL).then(|| ChecksumRequest {
+            start: usize::from(position.csum_start).wrapping_sub(headroom),
+            offset: position.csum_offset.into(),
+        })
+    }
+
+    /// Computes the checksum that is still to be, first copying any shared pages.
+    #[inline]
+    pub fn complete_checksum(&mut self) -> Result {
+        let Some(wanted) = self.checksum_request() else {
+            return Ok(());
+        };
+        // The core warns of this, and a packet socket can ask for it.
+        if wanted.start >= self.head().len() {
+            return Err(EINVAL);
+        }
+        // SAFETY: By the invariant.
+        to_result(unsafe { sys::skb_checksum_help(self.0.as_ptr()) })
+    }
+
+    /// Whether it stands for several packets on the wire.
+    #[inline]
+    pub fn is_gso(&self) -> bool {
+        // SAFETY: The shared part is valid.
+        unsafe { (*self.shared()).gso_size != 0 }
+    }
+
+    /// How to segment it, if it is plain TCP or UDP with its checksum still to be computed.
+    #[inline]
+    pub fn segmentation(&self) -> Option<Segmentation> {
+        // These change nothing in the segments, or allow what is done anyway.
+        const IGNORED: u32 =
+            (sys::SKB_GSO_DODGY | sys::SKB_GSO_TCP_ECN | sys::SKB_GSO_TCP_FIXEDID) as u32;
+        // SAFETY: The shared part is valid, and both members of the union have the same layout.
+        let (kind, segment_len, fields) = unsafe {
+            let shared = self.shared();
+            (
+                (*shared).gso_type,
+                (*shared).gso_size,
+                self.raw().__bindgen_anon_4.headers.as_ref(),
+            )
+        };
+        let wanted = self.checksum_request()?;
+        let transport = Transport::with_checksum_at(wanted.offset)?;
+        let is_ipv6 = u32::from(u16::from_be(fields.protocol)) == sys::ETH_P_IPV6;
+        let is_plain =
+            kind & !IGNORED == transport.gso_type(is_ipv6) && fields.encapsulation() == 0;
+        (is_plain && segment_len > 0).then_some(Segmentation {
+            is_ipv6,
+            transport,
+            transport_offset: wanted.start,
+            segment_len,
+        })
+    }
+
     /// Removes a `T` from the front of [`Self::head`].
     #[inline]
     pub fn pull<T: FromBytes>(&mut self) -> Option<T> {
@@ -132,21 +284,16 @@ impl SkBuff {
         Some(value)
     }
 
-    /// Copies all the data to `to`.
-    ///
-    /// # Safety
-    ///
-    /// `to` must be valid for writes of [`Self::len`] bytes.
+    /// Fills `to` from the start of the data.
     #[inline]
-    pub unsafe fn copy_to(&self, to: *mut u8) -> Result {
-        // SAFETY: By the invariant, and the caller's guarantee.
-        to_result(unsafe { sys::skb_copy_bits(self.0.as_ptr(), 0, to.cast(), self.len() as c_int) })
-    }
-
-    /// Moves all the data into [`Self::head`].
-    pub fn linearize(&mut self) -> Result {
-        // SAFETY: By the invariant.
-        to_result(unsafe { sys::skb_linearize(self.0.as_ptr()) })
+    pub fn copy_to(&self, to: &mut [u8]) -> Result {
+        if let Some(head) = self.head().get(..to.len()) {
+            to.copy_from_slice(head);
+            return Ok(());
+        }
+        let len = to.len().try_into()?;
+        // SAFETY: By the invariant. The call fails if the packet is shorter.
+        to_result(unsafe { sys::skb_copy_bits(self.0.as_ptr(), 0, to.as_mut_ptr().cast(), len) })
     }
 
     /// Lets go of the socket, route, connection and namespace, so that holding the packet holds

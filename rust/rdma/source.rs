@@ -39,10 +39,12 @@ impl SourceGid {
     ) -> impl Iterator<Item = Self> + 'a {
         (0..attributes.gid_table_len)
             .filter_map(|index| Self::at(port, index).ok())
-            // SAFETY: We own a reference.
-            .filter(
-                |entry| unsafe { (*entry.as_raw()).gid_type } == sys::IB_GID_TYPE_ROCE_UDP_ENCAP,
-            )
+            .filter(|entry| entry.kind() == sys::IB_GID_TYPE_ROCE_UDP_ENCAP)
+    }
+
+    fn kind(&self) -> sys::ib_gid_type {
+        // SAFETY: We own a reference.
+        unsafe { (*self.as_raw()).gid_type }
     }
 
     pub(crate) fn as_raw(&self) -> *const sys::ib_gid_attr {

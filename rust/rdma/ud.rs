@@ -17,19 +17,20 @@ use kernel::{
 use sendring::Rate;
 
 use crate::{
-    completion::CompletionQueue, AddressHandle, CompletionHandler, Device, Gid, Port,
-    ProtectionDomain,
+    completion::CompletionQueue, AddressHandle, CompletionHandler, Gid, Port, ProtectionDomain,
 };
 
 mod receive;
-mod request;
 mod send;
 
 pub use receive::{Datagram, ReceiveInterrupt, ReceiveQueue, Route};
-pub use send::{SendCounters, SendQueue};
+pub use send::{Checksum, Destination, SendCounters, SendQueue};
 
 /// The number that addresses every queue pair in a group.
 pub const MULTICAST_QPN: u32 = 0xff_ffff;
+
+/// The inline size to ask for: what fills a 256-byte work request on common adapters.
+const WANTED_INLINE: u32 = 188;
 
 /// One direction of a [`QueuePair`].
 pub struct Direction {
@@ -100,22 +101,43 @@ impl QueuePair {
         let capacity = sys::ib_qp_cap {
             max_send_wr: send.size,
             max_recv_wr: receive.size,
-            max_send_sge: limits.max_send_sge.min(request::MAX_PARTS as u32),
+            max_send_sge: limits.max_send_sge.min(send::MAX_PARTS as u32),
             max_recv_sge: limits.max_recv_sge.min(receive::MAX_PARTS as u32),
             ..Default::default()
         };
-        let mut attributes = sys::ib_qp_init_attr {
-            send_cq: send_completions.raw,
-            recv_cq: receive_completions.raw,
-            cap: capacity,
-            sq_sig_type: sys::IB_SIGNAL_REQ_WR,
-            qp_type: sys::IB_QPT_UD,
-            ..Default::default()
+        let create = |max_inline_data| {
+            let mut attributes = sys::ib_qp_init_attr {
+                send_cq: send_completions.raw,
+                recv_cq: receive_completions.raw,
+                cap: sys::ib_qp_cap {
+                    max_inline_data,
+                    ..capacity
+                },
+                sq_sig_type: sys::IB_SIGNAL_REQ_WR,
+                qp_type: sys::IB_QPT_UD,
+                ..Default::default()
+            };
+            // SAFETY: The domain and the completion queues are valid, and outlive the queue pair.
+            let raw =
+                unsafe { sys::ib_create_qp_kernel(domain.raw, &mut attributes, domain.owner()) };
+            from_err_ptr(raw).map(|raw| (raw, attributes.cap.max_inline_data))
         };
-        // SAFETY: The domain and the completion queues are valid, and outlive the queue pair.
-        let raw = from_err_ptr(unsafe {
-            sys::ib_create_qp_kernel(domain.raw, &mut attributes, domain.owner())
-        })?;
+        // No attribute of a device gives its inline size: an adapter refuses more than it has, and
+        // reports what it grants. A software RoCE adapter gains nothing by it.
+        let (raw, max_inline_data) = match port.is_infiniband() {
+            true => create(WANTED_INLINE).or_else(|error| {
+                if error == EINVAL {
+                    create(0)
+                } else {
+                    Err(error)
+                }
+            })?,
+            false => (create(0)?.0, 0),
+        };
+        let capacity = sys::ib_qp_cap {
+            max_inline_data,
+            ..capacity
+        };
         let this = Self {
             raw,
             capacity,
@@ -144,9 +166,11 @@ impl QueuePair {
         &self.domain
     }
 
-    /// Whether a send on `device` can gather from more than one place.
-    pub fn can_gather(device: &Device) -> bool {
-        device.limits().max_send_sge > 1
+    /// Whether the adapter computes and verifies checksums. What it advertises for that is about
+    /// its InfiniBand ports.
+    pub fn offloads_checksums(&self) -> bool {
+        let flags = self.port.device.limits().device_cap_flags;
+        !self.is_roce && flags & sys::IB_DEVICE_UD_IP_CSUM as u64 != 0
     }
 
     /// What its send queues have done.

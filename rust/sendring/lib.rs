@@ -46,9 +46,10 @@ pub fn power_of_two_within(wanted: i64, min: u32, max: u32) -> u32 {
 }
 
 /// Whether a request's completion can wait for later traffic.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Urgency {
     /// Nobody waits for it.
+    #[default]
     Lazy,
     /// Somebody awaits it, or it exhausts a limit of the caller's.
     Prompt,

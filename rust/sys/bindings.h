@@ -17,6 +17,7 @@
 #include <net/dst.h>
 #include <net/page_pool/helpers.h>
 #include <net/pkt_sched.h>
+#include <net/udp.h>
 #include <rdma/ib_addr.h>
 #include <rdma/ib_cache.h>
 #include <rdma/ib_sa.h>
@@ -24,11 +25,18 @@
 
 #include "provider.h"
 
-static const netdev_features_t RS_NETIF_F_SG = NETIF_F_SG;
+static const netdev_features_t RS_NETIF_F_OFFLOADS =
+	NETIF_F_SG | NETIF_F_HW_CSUM | NETIF_F_RXCSUM | NETIF_F_GRO_HW |
+	NETIF_F_TSO | NETIF_F_TSO6 | NETIF_F_TSO_ECN | NETIF_F_GSO_UDP_L4;
+static const netdev_features_t RS_NETIF_F_GSO_MASK = NETIF_F_GSO_MASK;
+static const netdev_features_t RS_NETIF_F_GRO = NETIF_F_GRO;
+static const netdev_features_t RS_NETIF_F_GRO_HW = NETIF_F_GRO_HW;
+static const netdev_features_t RS_NETIF_F_RXCSUM = NETIF_F_RXCSUM;
 static const netdev_features_t RS_NETIF_F_HIGHDMA = NETIF_F_HIGHDMA;
 static const netdev_features_t RS_NETIF_F_VLAN_CHALLENGED = NETIF_F_VLAN_CHALLENGED;
 static const u32 RS_ETHTOOL_COALESCE_TX_MAX_FRAMES = ETHTOOL_COALESCE_TX_MAX_FRAMES;
-static const unsigned int RS_PP_FLAGS_DMA = PP_FLAG_DMA_MAP | PP_FLAG_DMA_SYNC_DEV;
+static const unsigned int RS_PP_FLAG_DMA_MAP = PP_FLAG_DMA_MAP;
+static const unsigned int RS_PP_FLAG_DMA_SYNC_DEV = PP_FLAG_DMA_SYNC_DEV;
 
 /* Which fields of a record count, in the CPU's byte order. */
 static const u64 RS_SA_PATH_FIELDS =
@@ -68,6 +76,16 @@ static inline struct net_device *rs_alloc_netdev(int priv_size, const char *name
 						 void (*setup)(struct net_device *))
 {
 	return alloc_netdev(priv_size, name, NET_NAME_UNKNOWN, setup);
+}
+
+static inline bool rs_udp_gro_enabled(struct sock *sk)
+{
+	return udp_test_bit(GRO_ENABLED, sk);
+}
+
+static inline bool rs_udp_is_tunnel(struct sock *sk)
+{
+	return READ_ONCE(udp_sk(sk)->gro_receive);
 }
 
 static inline void rs_netdev_printk(const char *level, const struct net_device *dev,

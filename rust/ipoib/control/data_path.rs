@@ -14,7 +14,13 @@ use rdma::{
 };
 use support::timer::Timer;
 
-use crate::{interface::Interface, link::Parameters, paths::Paths, rx::Receiver, tx::Transmitter};
+use crate::{
+    interface::Interface,
+    link::Parameters,
+    paths::Paths,
+    rx::{Merger, Receiver},
+    tx::Transmitter,
+};
 
 /// How long an adapter may take over the sends that it has been given.
 const DRAIN_TIMEOUT: Delta = Delta::from_secs(5);
@@ -40,7 +46,7 @@ impl DataPath {
         let (slot, stack) = guard.parts();
         let tx = slot.insert(Transmitter::new(queue, paths, parameters, timer));
         // It may have been changed while there was no transmitter to tell.
-        tx.queue.set_rate(interface.rate());
+        tx.sender.queue.set_rate(interface.rate());
         stack.wake();
         tx.settle(interface, stack);
         Ok(Self(polling))
@@ -51,6 +57,7 @@ impl DataPath {
         parameters: &Parameters,
     ) -> Result<(Timer<Interface>, SendQueue, Enabled<Receiver>)> {
         let timer = Timer::new(interface.clone())?;
+        let merger = Merger::new()?;
         let domain = interface.pair.domain();
         let Queues { send, receive } = interface.pair.start(Settings {
             pkey_index: parameters.pkey_index,
@@ -59,7 +66,7 @@ impl DataPath {
             rate: interface.rate(),
             loopback: AddressHandle::new(domain, &parameters.source, parameters.loopback)?,
         })?;
-        let receiver = Receiver::new(receive, parameters, interface.clone());
+        let receiver = Receiver::new(receive, merger, parameters, interface.clone());
         match interface.interrupts.napi.enable(receiver) {
             Ok(polling) => Ok((timer, send, polling)),
             Err(Receiver { queue: receive, .. }) => {

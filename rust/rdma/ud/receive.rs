@@ -11,7 +11,7 @@ use core::{mem::MaybeUninit, ops::Range, ptr};
 use kernel::{error::to_result, prelude::*, sync::Arc};
 use netdev::{
     napi,
-    page_pool::{Fragment, PagePool},
+    page_pool::{Fragment, PagePool, Purpose},
     Softirq,
 };
 
@@ -54,6 +54,8 @@ pub struct ReceiveQueue {
     /// Where the datagram begins in its buffer: after the header, if that has no cell.
     offset: usize,
     mtu: usize,
+    /// The completion flag to believe about checksums, if any.
+    verified_flag: c_int,
     failed: bool,
     generation: Generation,
     pair: Arc<QueuePair>,
@@ -78,9 +80,14 @@ impl ReceiveQueue {
             idle: KVVec::with_capacity(size, GFP_KERNEL)?,
             headers: Cells::new(device, size)?,
             sink: Cells::new(device, 1)?,
-            pool: PagePool::new(offset + mtu, size, device.dma_device())?,
+            pool: PagePool::new(offset + mtu, size, device.dma_device(), Purpose::Receive)?,
             offset,
             mtu,
+            verified_flag: if pair.offloads_checksums() {
+                sys::IB_WC_IP_CSUM_OK as c_int
+            } else {
+                0
+            },
             failed: false,
             generation,
             pair: pair.clone(),
@@ -222,10 +229,10 @@ impl ReceiveQueue {
                 (*completion).wc_flags,
             )
         };
-        // SAFETY: On InfiniBand it sets this one too.
         let source_lid = if self.pair.is_roce {
             0
         } else {
+            // SAFETY: On InfiniBand it sets this one too.
             unsafe { (*completion).slid as u16 }
         };
         let len = (total as usize).saturating_sub(HEADER_LEN);
@@ -237,6 +244,7 @@ impl ReceiveQueue {
         let datagram = Datagram {
             source_qpn,
             source_lid,
+            is_verified: flags & self.verified_flag != 0,
             is_truncated: len > self.mtu,
             data: self.offset..self.offset + len.min(self.mtu),
             header: (flags & sys::IB_WC_GRH as c_int != 0).then_some(header),
@@ -308,6 +316,8 @@ pub struct Datagram<'a> {
     pub source_lid: u16,
     /// Whether it exceeds the MTU, and so has lost its end.
     pub is_truncated: bool,
+    /// Whether the adapter has found its IP and its TCP or UDP checksum right.
+    pub is_verified: bool,
     data: Range<usize>,
     header: Option<*mut u8>,
     start: *mut u8,

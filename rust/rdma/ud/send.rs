@@ -5,17 +5,31 @@
 use core::{mem::MaybeUninit, ptr};
 use kernel::{prelude::*, sync::Arc};
 use netdev::{
+    page_pool::{Fragment, PagePool, Purpose},
     skb::{DropReason, SkBuff},
     Softirq,
 };
 use sendring::{Position, Rate, Ring, Signal, Urgency};
 use support::Counter;
 
-use super::{request::Request, Generation, QueuePair, Settings};
+use super::{Generation, QueuePair, Settings};
 use crate::{dma::Cells, AddressHandle};
 
+mod cursor;
+mod mappings;
+mod request;
+mod stage;
+
+use cursor::Cursor;
+use mappings::Mappings;
+use request::Request;
+use stage::Outgoing;
+
+pub(super) use request::MAX_PARTS;
+pub use stage::{Checksum, Destination};
+
 /// Packets up to this size are copied and freed at once, which costs less than mapping them.
-const COPY_BREAK: usize = 256;
+const CELL_SIZE: usize = 256;
 
 /// How many completions one poll takes.
 const POLL_BATCH: usize = 8;
@@ -43,32 +57,45 @@ pub struct SendCounters {
     pub held_bytes: Counter,
 }
 
-enum Payload {
-    Marker,
-    Copied,
-    Mapped(SkBuff),
+/// A packet that the adapter reads.
+struct Held {
+    packet: SkBuff,
+    /// How many of the queue's mappings are its.
+    mappings: u8,
 }
 
 /// What a request in flight holds.
+#[derive(Default)]
 struct Send {
-    payload: Payload,
-    urgency: Urgency,
+    /// The packet that ends with this request.
+    held: Option<Held>,
+    /// The copy that it sends, unless that is in its cell.
+    buffer: Option<Fragment>,
     /// The handle that earlier requests used and this one does not. A run of sends to one
     /// destination thus shares one reference.
-    _previous_handle: Option<Arc<AddressHandle>>,
+    previous_handle: Option<Arc<AddressHandle>>,
+    urgency: Urgency,
+    is_marker: bool,
 }
 
 /// The send queue of a started [`QueuePair`].
 ///
 /// # Invariants
 ///
-/// - A request in flight has its data in its [`Payload::Mapped`] or in its own cell. Its address
-///   handle is `handle`, or is held by a later request.
+/// - A request in flight has its data in its own cell or buffer, and in a packet that is held by
+///   it, by a later request or by `outgoing`. Likewise its address handle is held by a later
+///   request or by `handle`.
+/// - `mappings` are those of the held packets, in the same order.
+/// - `cursor` is in the packet of `outgoing`, while there is one.
 /// - The requests from `unposted` to the ring's head have not been given to the adapter.
 pub struct SendQueue {
     ring: Ring<KVVec<Option<Send>>>,
     requests: KVVec<Request>,
-    cells: Cells<COPY_BREAK>,
+    cells: Cells<CELL_SIZE>,
+    buffers: PagePool,
+    mappings: Mappings,
+    outgoing: Option<Outgoing>,
+    cursor: KBox<Cursor>,
     unposted: Position,
     handle: Option<Arc<AddressHandle>>,
     /// Prompt requests in flight.
@@ -102,6 +129,15 @@ impl SendQueue {
             ring: Ring::new(slots, settings.rate, 0).ok_or(EINVAL)?,
             requests,
             cells: Cells::new(&pair.domain.device, size)?,
+            buffers: PagePool::new(
+                settings.mtu,
+                size,
+                pair.domain.device.dma_device(),
+                Purpose::Send,
+            )?,
+            mappings: Mappings::new(&pair.domain.device, size * MAX_PARTS)?,
+            outgoing: None,
+            cursor: KBox::new(Cursor::new(), GFP_KERNEL)?,
             unposted: 0,
             handle: None,
             awaited: 0,
@@ -113,7 +149,8 @@ impl SendQueue {
         })
     }
 
-    pub(super) fn pair(&self) -> &Arc<QueuePair> {
+    /// Its queue pair.
+    pub fn pair(&self) -> &Arc<QueuePair> {
         &self.pair
     }
 
@@ -137,7 +174,13 @@ impl SendQueue {
     /// Whether the queue takes no packet now.
     #[inline]
     pub fn is_stopped(&self) -> bool {
-        self.ring.is_stopped() || self.has_failed()
+        self.ring.is_stopped() || self.has_failed() || self.is_segmenting()
+    }
+
+    /// Whether part of a packet has yet to be staged.
+    #[inline]
+    pub fn is_segmenting(&self) -> bool {
+        self.outgoing.is_some()
     }
 
     /// Whether the queue pair must be restarted.
@@ -157,87 +200,37 @@ impl SendQueue {
         self.awaited > 0 || self.ring.is_stopped()
     }
 
-    /// Adds a packet to the chain that [`Self::post`] will post. On failure it is dropped.
-    #[inline]
-    pub fn stage(
-        &mut self,
-        mut packet: SkBuff,
-        handle: &Arc<AddressHandle>,
-        qpn: u32,
-        softirq: &Softirq,
-    ) -> Result<(), DropReason> {
-        if self.is_stopped() || !Arc::ptr_eq(handle.domain(), &self.pair.domain) {
-            packet.discard(DropReason::NotReady);
-            return Err(DropReason::NotReady);
-        }
-        let Ok(copied) = self.load(&mut packet) else {
-            packet.discard(DropReason::NoMemory);
-            return Err(DropReason::NoMemory);
-        };
-        if copied {
-            packet.consume(softirq);
-            self.push(Payload::Copied, Urgency::Lazy, handle, qpn);
-        } else {
-            let urgency = if packet.is_zerocopy() {
-                Urgency::Prompt
-            } else {
-                Urgency::Lazy
-            };
-            packet.detach();
-            self.pair.send_counters.held_bytes.add(packet.true_size());
-            self.push(Payload::Mapped(packet), urgency, handle, qpn);
-        }
-        Ok(())
-    }
-
-    /// Points the request at the ring's head, which is free, to the packet's data or to a copy.
-    /// Returns whether it was copied.
-    #[inline]
-    fn load(&mut self, packet: &mut SkBuff) -> Result<bool> {
-        let index = self.ring.index(self.ring.head());
-        let request = self.requests.get_mut(index).ok_or(EINVAL)?;
-        if packet.len() <= COPY_BREAK {
-            let cell = self.cells.get(index).ok_or(EINVAL)?;
-            // SAFETY: The packet fits, and no request in flight uses the cell.
-            unsafe { packet.copy_to(cell.cpu.as_ptr()) }?;
-            request.set_cell(cell, packet.len());
-            return Ok(true);
-        }
-        if Request::parts_of(packet) > self.pair.capacity.max_send_sge as usize {
-            packet.linearize()?;
-        }
-        request.map(&self.pair.domain.device, packet)?;
-        Ok(false)
-    }
-
     /// Completes the request at the head of the ring, which is not stopped, and takes it in.
-    #[inline]
-    fn push(&mut self, payload: Payload, urgency: Urgency, handle: &Arc<AddressHandle>, qpn: u32) {
-        let is_marker = matches!(payload, Payload::Marker);
-        let send = Send {
-            payload,
-            urgency,
-            _previous_handle: match &self.handle {
-                Some(current) if Arc::ptr_eq(current, handle) => None,
-                _ => self.handle.replace(handle.clone()),
-            },
+    #[inline(always)]
+    fn push(&mut self, mut send: Send, to: Destination<'_>) {
+        if !self
+            .handle
+            .as_ref()
+            .is_some_and(|current| Arc::ptr_eq(current, to.handle))
+        {
+            send.previous_handle = self.handle.replace(to.handle.clone());
+        }
+        let (urgency, is_marker) = (send.urgency, send.is_marker);
+        let ticket = match self.ring.push(send, urgency) {
+            Ok(ticket) => ticket,
+            // Callers have checked. Requests in flight may still need what it holds.
+            Err(send) => return core::mem::forget(send),
         };
-        let Ok(ticket) = self.ring.push(send, urgency) else {
-            return;
-        };
-        let index = self.ring.index(ticket.position);
         let signaled = ticket.signal != Signal::None;
-        if let Some(Request { work, .. }) = self.requests.get_mut(index) {
-            work.ah = handle.as_raw();
-            work.remote_qpn = qpn;
+        if let Some(Request { work, .. }) = self.requests.get_mut(self.ring.index(ticket.position))
+        {
+            work.ah = to.handle.as_raw();
+            work.remote_qpn = to.qpn;
             work.wr.__bindgen_anon_1.wr_id = self.generation.request_id(ticket.position);
-            work.wr.send_flags = if signaled {
+            work.wr.send_flags |= if signaled {
                 sys::IB_SEND_SIGNALED as c_int
             } else {
                 0
             };
         }
-        self.awaited += u32::from(urgency == Urgency::Prompt);
+        self.awaited = self
+            .awaited
+            .wrapping_add((urgency == Urgency::Prompt).into());
 
         if signaled {
             let counters = &self.pair.send_counters;
@@ -278,21 +271,25 @@ impl SendQueue {
         self.ring.gap() < count
     }
 
-    /// Makes sure that a completion will cover every request, if need be by posting a marker: an
-    /// empty datagram to this queue pair itself.
+    /// Adds an empty, signaled datagram to this queue pair itself. The ring is not stopped.
+    fn push_marker(&mut self, held: Option<Held>) {
+        if let Some(request) = self.requests.get_mut(self.ring.index(self.ring.head())) {
+            request.clear(0);
+        }
+        let marker = Send {
+            held,
+            urgency: Urgency::Prompt,
+            is_marker: true,
+            ..Default::default()
+        };
+        let (handle, qpn) = (&self.loopback.clone(), self.pair.number());
+        self.push(marker, Destination { handle, qpn });
+    }
+
+    /// Makes sure that a completion will cover every request, if need be by posting a marker.
     pub fn close_gap(&mut self) {
         if self.ring.gap() > 0 && !self.refused {
-            let index = self.ring.index(self.ring.head());
-            if let Some(request) = self.requests.get_mut(index) {
-                request.set_empty();
-            }
-            let loopback = self.loopback.clone();
-            self.push(
-                Payload::Marker,
-                Urgency::Prompt,
-                &loopback,
-                self.pair.number(),
-            );
+            self.push_marker(None);
         }
         self.post();
     }
@@ -331,25 +328,26 @@ impl SendQueue {
         softirq: &Softirq,
     ) {
         let counters = &self.pair.send_counters;
-        let mask = self.ring.size() - 1;
         self.ring.complete(last, |position, send| {
             let sent = was_sent(position);
-            self.awaited -= u32::from(send.urgency == Urgency::Prompt);
-            if !sent && !matches!(send.payload, Payload::Marker) {
+            self.awaited = self
+                .awaited
+                .wrapping_sub((send.urgency == Urgency::Prompt).into());
+            if !sent && !send.is_marker {
                 counters.errors.add(1);
             }
-            let Payload::Mapped(packet) = send.payload else {
-                return;
-            };
-            if let Some(request) = self.requests.get_mut((position & mask) as usize) {
-                // SAFETY: `load` mapped this packet there, and the adapter has finished with it.
-                unsafe { request.unmap(&self.pair.domain.device, &packet) };
+            if let Some(buffer) = &send.buffer {
+                counters.held_bytes.sub(buffer.size());
             }
-            counters.held_bytes.sub(packet.true_size());
-            if sent {
-                packet.consume(softirq);
-            } else {
-                packet.discard(DropReason::NotReady);
+            if let Some(Held { packet, mappings }) = send.held {
+                // SAFETY: This was the last request to read the packet.
+                unsafe { self.mappings.release(mappings) };
+                counters.held_bytes.sub(packet.true_size());
+                if sent && !send.is_marker {
+                    packet.consume(softirq);
+                } else {
+                    packet.discard(DropReason::NotReady);
+                }
             }
         });
         counters.in_flight.set(self.ring.in_flight().into());
@@ -370,18 +368,35 @@ impl SendQueue {
     ///
     /// The queue pair must have been reset since the last post.
     pub(super) unsafe fn reclaim(&mut self) {
-        let last = self.ring.head().wrapping_sub(1);
-        // SAFETY: By the caller's guarantee.
-        Softirq::with(|softirq| unsafe { self.retire(last, |_| false, softirq) });
+        Softirq::with(|softirq| loop {
+            let last = self.ring.head().wrapping_sub(1);
+            // SAFETY: By the caller's guarantee.
+            unsafe { self.retire(last, |_| false, softirq) };
+            let Some(Outgoing { held, .. }) = self.outgoing.take() else {
+                break;
+            };
+            // The rest of a packet, as one request that is never posted.
+            let _ = self.ring.push(
+                Send {
+                    held: Some(held),
+                    ..Default::default()
+                },
+                Urgency::Lazy,
+            );
+        });
     }
 }
 
 impl Drop for SendQueue {
     fn drop(&mut self) {
         // Address handles are let go: they are no memory that the adapter could corrupt or expose.
-        let leaked = self.ring.abandon(|_, send| core::mem::forget(send.payload));
+        let leaked = self
+            .ring
+            .abandon(|_, send| core::mem::forget((send.held, send.buffer)));
+        core::mem::forget(self.outgoing.take());
         if leaked > 0 {
             self.cells.leak();
+            self.buffers.leak();
             self.pair.send_counters.in_flight.set(0);
             pr_warn!("leaking {leaked} sends that the adapter may still read\n");
         }

@@ -1,0 +1,177 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Building packets for the stack.
+
+use core::{mem::ManuallyDrop, ops::Range, ptr::NonNull};
+use kernel::prelude::*;
+use zerocopy::Immutable;
+
+use crate::{napi::Context, page_pool::Fragment, skb::Segmentation};
+
+/// To whom a packet was addressed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u8)]
+pub enum PacketType {
+    /// To us.
+    Host = sys::PACKET_HOST as u8,
+    /// To all.
+    Broadcast = sys::PACKET_BROADCAST as u8,
+    /// To a group.
+    Multicast = sys::PACKET_MULTICAST as u8,
+}
+
+/// A packet that has yet to be delivered.
+///
+/// # Invariants
+///
+/// The `sk_buff` is valid and known to nobody else. It is marked to return its pages to their pool.
+pub struct Received(NonNull<sys::sk_buff>);
+
+// SAFETY: A packet is not tied to a thread.
+unsafe impl Send for Received {}
+
+impl Received {
+    /// Room for the stack to pull headers out of a fragment without reallocating.
+    const HEADER_ROOM: usize = 128;
+    /// The least that `NET_SKB_PAD` is on any architecture.
+    const MIN_HEADROOM: usize = 32;
+
+    /// Makes a packet that has a link header and, from its network header on, a copy of `head`.
+    #[inline]
+    pub fn new<H: IntoBytes + Immutable>(
+        context: &Context,
+        link_header: H,
+        ethertype: u16,
+        kind: PacketType,
+        head: &[u8],
+    ) -> Option<Self> {
+        const_assert!(size_of::<H>() <= Self::MIN_HEADROOM);
+        let room = u16::try_from(head.len().max(Self::HEADER_ROOM)).ok()?;
+        // SAFETY: The context proves that we are in this instance's poll.
+        let raw = NonNull::new(unsafe { sys::napi_alloc_skb(context.as_raw(), room.into()) })?;
+        // SAFETY: The packet is ours and empty, with `NET_SKB_PAD` bytes of headroom and `room`
+        // bytes of tailroom.
+        unsafe {
+            // Even without fragments, since GRO merges only packets that agree on this.
+            sys::skb_mark_for_recycle(raw.as_ptr());
+            let skb = &mut *raw.as_ptr();
+            skb.data.copy_from_nonoverlapping(head.as_ptr(), head.len());
+            skb.len = head.len() as u32;
+            skb.tail = skb.tail.wrapping_add(skb.len);
+
+            let start = skb.data.sub(size_of::<H>());
+            start.cast::<H>().write_unaligned(link_header);
+            let fields = skb.__bindgen_anon_4.headers.as_mut();
+            fields.mac_header = start.offset_from(skb.head) as u16;
+            fields.protocol = ethertype.to_be();
+            fields.set_pkt_type(kind as u8);
+        }
+        Some(Self(raw))
+    }
+
+    #[inline]
+    fn parts(&mut self) -> (&mut sys::sk_buff, &mut sys::skb_shared_info) {
+        // SAFETY: By the invariant. The shared part follows the data.
+        unsafe {
+            let skb = self.0.as_mut();
+            let shared = &mut *skb.head.add(skb.end as usize).cast();
+            (skb, shared)
+        }
+    }
+
+    /// Whether it has no room for another fragment.
+    #[inline]
+    pub fn is_full(&mut self) -> bool {
+        let (_, shared) = self.parts();
+        usize::from(shared.nr_frags) >= shared.frags.len()
+    }
+
+    /// Adds `range` of a buffer to the end.
+    #[inline]
+    pub fn append(&mut self, buffer: Fragment, range: Range<usize>) -> Result {
+        if self.is_full() || range.is_empty() || range.end > buffer.size() {
+            return Err(EINVAL);
+        }
+        let index = self.parts().1.nr_frags.into();
+        let whole = buffer.into_raw();
+        let offset = whole.offset.wrapping_add(range.start as u32) as c_int;
+        // SAFETY: There is room, and the range lies within the buffer, whose reference moves to
+        // the packet.
+        unsafe {
+            sys::skb_add_rx_frag(
+                self.0.as_ptr(),
+                index,
+                whole.page,
+                offset,
+                range.len() as c_int,
+                whole.len,
+            )
+        };
+        Ok(())
+    }
+
+    /// The part that was copied.
+    #[inline]
+    pub fn head_mut(&mut self) -> &mut [u8] {
+        let (skb, _) = self.parts();
+        // SAFETY: That is the linear part, which `new` wrote.
+        unsafe {
+            core::slice::from_raw_parts_mut(skb.data, skb.len.wrapping_sub(skb.data_len) as usize)
+        }
+    }
+
+    /// Says that its TCP or UDP checksum is right.
+    #[inline]
+    pub fn set_verified(&mut self) {
+        // SAFETY: Both members of the union have the same layout.
+        let fields = unsafe { self.parts().0.__bindgen_anon_4.headers.as_mut() };
+        fields.set_ip_summed(sys::CHECKSUM_UNNECESSARY as u8);
+    }
+
+    /// Says that it was merged from `count` verified segments, and how to make those again. Its
+    /// checksum field must hold the sum of the pseudo-header.
+    #[inline]
+    pub fn set_merged(&mut self, how: &Segmentation, count: u16) -> Result {
+        let (field, kind) = (
+            how.transport.checksum_offset(),
+            how.transport.gso_type(how.is_ipv6),
+        );
+        let field_end = how.transport_offset.saturating_add(field + 2);
+        if field_end > self.head_mut().len() || how.segment_len == 0 {
+            return Err(EINVAL);
+        }
+        let (skb, shared) = self.parts();
+        (shared.gso_type, shared.gso_size, shared.gso_segs) = (kind, how.segment_len, count);
+        let start = (skb.data.addr() - skb.head.addr() + how.transport_offset).try_into()?;
+        // SAFETY: Both members of the union have the same layout.
+        let fields = unsafe { skb.__bindgen_anon_4.headers.as_mut() };
+        fields.set_ip_summed(sys::CHECKSUM_PARTIAL as u8);
+        fields.transport_header = start;
+        fields.__bindgen_anon_1.__bindgen_anon_1.csum_start = start;
+        fields.__bindgen_anon_1.__bindgen_anon_1.csum_offset = field as u16;
+        Ok(())
+    }
+
+    /// Hands it to GRO.
+    #[inline]
+    pub fn deliver(self, context: &Context) {
+        let skb = ManuallyDrop::new(self).0.as_ptr();
+        // SAFETY: We own the packet, and are in this instance's poll. The device that the packet
+        // was made for may be another, and gone.
+        unsafe {
+            (*skb)
+                .__bindgen_anon_1
+                .__bindgen_anon_1
+                .__bindgen_anon_1
+                .dev = (*context.as_raw()).dev;
+            sys::napi_gro_receive(context.as_raw(), skb);
+        }
+    }
+}
+
+impl Drop for Received {
+    fn drop(&mut self) {
+        // SAFETY: We own the packet. This call suits any context.
+        unsafe { sys::dev_kfree_skb_any_reason(self.0.as_ptr(), sys::SKB_DROP_REASON_NOMEM) }
+    }
+}
