@@ -1,0 +1,1 @@
+"""`make bench`. Documentation/performance.md gives the method."""

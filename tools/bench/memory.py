@@ -1,0 +1,47 @@
+"""The kernel memory that an interface holds, found by taking it away."""
+
+import re
+from collections.abc import Sequence
+
+from vm import Guest
+
+from .network import Link
+from .results import Reading
+from .workloads import Traffic
+
+PAGE = 4096
+
+# Frees are deferred by RCU and by page pools. Shrinking makes the slabs' counts exact.
+SNAPSHOT = """
+sleep 2
+for cache in /sys/kernel/slab/*/shrink; do echo 1 >$cache; done
+echo 1 >/proc/sys/vm/stat_refresh
+echo "$(</proc/zoneinfo)$(</proc/vmstat)$(</proc/slabinfo)"
+echo ---
+"""
+
+
+def _used(snapshot: str) -> int:
+    """Bytes of the kernel's, plus a constant: every page not accounted for, and slab objects."""
+    elsewhere = "free_pages|slab_reclaimable|slab_unreclaimable|file_pages|anon_pages"
+    pages = re.findall(rf"^(?:nr_(?:{elsewhere})| +count:) +(\d+)", snapshot, re.MULTILINE)
+    objects = re.findall(r"^\S+ +(\d+) +\d+ +(\d+) .*: tunables", snapshot, re.MULTILINE)
+    return sum(int(count) * int(size) for count, size in objects) - PAGE * sum(map(int, pages))
+
+
+def _freed_by_unloading(guest: Guest, module: str) -> int:
+    # One script does it all, so that the page cache and the processes stay as they are.
+    _, before, after, _ = guest.run(f"{SNAPSHOT * 2} rmmod {module} {SNAPSHOT}").split("---")
+    return _used(before) - _used(after)
+
+
+def interface_kib(traffic: Sequence[Traffic], link: Link) -> Reading:
+    """The mean of the sender's and the receiver's, with its queues. It ends the link."""
+    for workload in traffic:
+        workload.send(link)
+    guest = link.near.guest
+    with_interfaces = _freed_by_unloading(guest, link.driver)
+    with link.network.unplugged():
+        guest.run(f"modprobe {link.driver}")
+        module_alone = _freed_by_unloading(guest, link.driver)
+    return Reading((with_interfaces - module_alone) / 2 / 1024)
