@@ -85,7 +85,7 @@ impl Poller for Receiver {
                 dropped.add(1);
             }
         });
-        self.merger.flush(context);
+        self.merger.flush(context, stats);
         if self.queue.has_failed() {
             interface.events.queue_failed.raise();
         }
@@ -120,11 +120,11 @@ fn receive<'a>(
     let unmerged = match len {
         ..=COPY_BREAK => Some(datagram),
         _ => merger
-            .offer(context, datagram, kind)
+            .offer(context, stats, datagram, kind)
             .map_err(|_| &stats.no_memory)?,
     };
     if let Some(datagram) = unmerged {
-        merger.flush(context);
+        merger.flush(context, stats);
         deliver(context, datagram, encapsulation, kind).ok_or(&stats.no_memory)?;
     }
     stats.packets.add(1);

@@ -68,6 +68,8 @@ pub(crate) struct RxStats {
     pub(crate) packets: Counter,
     pub(crate) bytes: Counter,
     pub(crate) multicast: Counter,
+    pub(crate) merged: Counter,
+    pub(crate) merged_segments: Counter,
     pub(crate) runts: Counter,
     pub(crate) oversized: Counter,
     pub(crate) unknown_type: Counter,
@@ -141,6 +143,10 @@ pub(crate) const ETHTOOL: &[Statistic<Interface>] = &[
     ("tx_held_bytes", |i| i.pair.send_counters().held_bytes.get()),
     ("rx_doorbells", |i| i.pair.receive_doorbells()),
     ("rx_interrupts", |i| i.interrupts.receives.get()),
+    ("rx_hw_gro_packets", |i| i.stats.rx.merged.get()),
+    ("rx_hw_gro_wire_packets", |i| {
+        i.stats.rx.merged_segments.get()
+    }),
     ("qp_recoveries", |i| i.stats.recoveries.get()),
     ("port_events", |i| i.stats.port_events.get()),
     ("path_lookups", |i| i.stats.path_lookups.get()),

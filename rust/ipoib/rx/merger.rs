@@ -17,6 +17,7 @@ use rdma::ud::Datagram;
 use super::{append_from, new_packet};
 use crate::{
     segments::{Layout, Segment, Template},
+    stats::RxStats,
     wire::Encapsulation,
 };
 
@@ -102,13 +103,16 @@ impl Flow {
             && !packet.is_full())
     }
 
-    fn close(&mut self, context: &Context) {
+    fn close(&mut self, context: &Context, stats: &RxStats) {
         let Some(mut packet) = self.packet.take().filter(|_| self.count > 0) else {
             return;
         };
         if self.count == 1 {
             packet.set_verified();
-        } else if self.describe(&mut packet).is_none() {
+        } else if self.describe(&mut packet).is_some() {
+            stats.merged.add(1);
+            stats.merged_segments.add(self.count.into());
+        } else {
             return;
         }
         packet.deliver(context);
@@ -192,6 +196,7 @@ impl Merger {
     pub(super) fn offer<'a>(
         &mut self,
         context: &Context,
+        stats: &RxStats,
         datagram: Datagram<'a>,
         kind: PacketType,
     ) -> Result<Option<Datagram<'a>>> {
@@ -212,7 +217,7 @@ impl Merger {
             return Ok(Some(datagram));
         }
         if !is_continued {
-            flow.close(context);
+            flow.close(context, stats);
             if flow.open(context, &candidate, bytes).is_none() {
                 return Ok(Some(datagram));
             }
@@ -222,7 +227,7 @@ impl Merger {
         let flow = self.flows.get_mut(self.current).ok_or(EINVAL)?;
         let can_go_on = flow.append(context, &candidate, datagram, limit);
         if can_go_on != Ok(true) {
-            flow.close(context);
+            flow.close(context, stats);
         }
         can_go_on.map(|_| None)
     }
@@ -265,9 +270,9 @@ impl Merger {
 
     /// Delivers all that is held.
     #[inline]
-    pub(super) fn flush(&mut self, context: &Context) {
+    pub(super) fn flush(&mut self, context: &Context, stats: &RxStats) {
         for flow in self.flows.iter_mut().take(core::mem::take(&mut self.used)) {
-            flow.close(context);
+            flow.close(context, stats);
         }
     }
 }
