@@ -8,18 +8,16 @@ use sendring::{Position, Rate, Ring, Signal, Ticket, Urgency};
 const SIZE: u32 = 128;
 const RATES: [u32; 8] = [1, 2, 4, 8, 16, 32, 64, 128];
 
-/// A ring whose requests are their own positions.
-struct Fixture(Ring<KVec<Option<Position>>>);
+struct Fixture(Ring);
 
 impl Fixture {
     fn new(rate: u32, first: Position) -> Result<Self> {
-        let slots = KVec::from_elem(None, SIZE as usize, GFP_KERNEL)?;
-        let ring = Ring::new(slots, Rate::new(rate.into(), SIZE), first);
+        let ring = Ring::new(SIZE, Rate::new(rate.into(), SIZE), first);
         ring.map(Self).ok_or(EINVAL)
     }
 
     fn push(&mut self, urgency: Urgency) -> Result<Ticket> {
-        self.0.push(self.0.head(), urgency).map_err(|_| EBUSY)
+        self.0.push(urgency).ok_or(EBUSY)
     }
 
     /// Pushes `count` lazy requests, and returns how many were signaled.
@@ -29,13 +27,16 @@ impl Fixture {
         })
     }
 
-    /// Completes `last`, and returns how many requests came back, in order from `first`.
+    /// Completes `last`, and returns how many requests came back, if they did in order from `first`.
     fn complete(&mut self, first: Position, last: Position) -> u32 {
-        let mut in_order = 0;
-        self.0.complete(last, |position, request| {
-            in_order += u32::from(request == position && request == first.wrapping_add(in_order));
-        });
-        in_order
+        let mut retired = self.0.complete(last);
+        let count = retired.len() as u32;
+        let in_order = (0..count).all(|offset| retired.next() == Some(first.wrapping_add(offset)));
+        if in_order {
+            count
+        } else {
+            u32::MAX
+        }
     }
 }
 
@@ -88,7 +89,7 @@ mod tests {
         ring.send(8)?;
         assert_eq!(ring.complete(0, 3), 4);
         for stray in [3, 8, 4 + SIZE, Position::MAX] {
-            assert_eq!(ring.0.complete(stray, |_, _| ()), 0);
+            assert_eq!(ring.0.complete(stray).len(), 0);
         }
         assert_eq!(ring.0.in_flight(), 4);
         Ok(())
@@ -119,7 +120,7 @@ mod tests {
         for gap in 0..16 {
             let mut ring = Fixture::new(16, 0)?;
             ring.send(gap)?;
-            assert_eq!(ring.0.abandon(|_, _| ()), gap);
+            assert_eq!(ring.0.abandon().len() as u32, gap);
             assert_eq!(ring.send(16)?, 1);
             assert_eq!(ring.complete(gap, gap + 15), 16);
         }

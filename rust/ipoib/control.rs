@@ -190,6 +190,12 @@ impl Control {
         if events.queue_failed.take() {
             self.recover(interface);
         }
+        if events.moderation_changed.take() {
+            // An adapter that cannot goes on interrupting at once, which is always right.
+            interface.moderation.update(|delay| {
+                let _ = interface.pair.moderate_receives(delay.frames, delay.micros);
+            });
+        }
         if events.port_event.take() {
             self.handle_port_event(interface);
         }

@@ -6,7 +6,7 @@ use kernel::{
     new_mutex,
     prelude::*,
     sync::{
-        atomic::{Atomic, AtomicFlag, Relaxed, Release},
+        atomic::{Atomic, Relaxed},
         Arc, Mutex,
     },
 };
@@ -31,6 +31,7 @@ pub(crate) struct Events {
     pub(crate) subscriptions_changed: Arc<Flag>,
     pub(crate) membership_changed: Arc<Flag>,
     pub(crate) path_answered: Arc<Flag>,
+    pub(crate) moderation_changed: Arc<Flag>,
     pub(crate) join_failures: Counter,
     /// The devices whose changes matter.
     watched: [Atomic<DeviceId>; 2],
@@ -49,6 +50,7 @@ impl Events {
             subscriptions_changed: worker.flag()?,
             membership_changed: worker.flag()?,
             path_answered: worker.flag()?,
+            moderation_changed: worker.flag()?,
             join_failures: Counter::default(),
             watched: [Atomic::new(0), Atomic::new(0)],
         };
@@ -117,7 +119,7 @@ impl Drop for Watcher {
 /// News for the NAPI poll, which serves both completion queues.
 pub(crate) struct Interrupts {
     pub(crate) napi: Arc<Napi<Receiver>>,
-    pub(crate) send_completed: AtomicFlag,
+    /// The poll looks at the send queue when this has moved.
     pub(crate) sends: Counter,
     pub(crate) receives: Counter,
 }
@@ -126,7 +128,6 @@ impl Interrupts {
     pub(crate) fn new(napi: Arc<Napi<Receiver>>) -> Result<Arc<Self>> {
         let this = Self {
             napi,
-            send_completed: AtomicFlag::new(false),
             sends: Counter::default(),
             receives: Counter::default(),
         };
@@ -139,7 +140,6 @@ pub(crate) struct SendInterrupt(pub(crate) Arc<Interrupts>);
 impl CompletionHandler for SendInterrupt {
     fn completion_event(&self) {
         self.0.sends.add(1);
-        self.0.send_completed.store(true, Release);
         self.0.napi.schedule();
     }
 }

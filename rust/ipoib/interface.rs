@@ -13,7 +13,7 @@ use kernel::{
     time::Delta,
 };
 use netdev::{
-    ethtool::{Ethtool, Statistic},
+    ethtool::{Coalescing, Ethtool, Statistic},
     napi::Napi,
     skb::{DropReason, SkBuff},
     Config, Device, Driver, Rtnl, Statistics, TxQueue,
@@ -21,7 +21,7 @@ use netdev::{
 use rdma::{
     client::ConnectRequest,
     ud::{Direction, QueuePair},
-    Port, ProtectionDomain,
+    Port, PortAttributes, ProtectionDomain,
 };
 use sendring::Rate;
 use support::{timer, work::Job};
@@ -30,6 +30,7 @@ use crate::{
     control::Control,
     events::{Events, Interrupts, ReceiveInterrupt, SendInterrupt},
     link::{self, Identity},
+    moderation::Moderation,
     stats::{self, Stats},
     table::Section,
     tunables::Tunables,
@@ -51,6 +52,7 @@ pub(crate) struct Interface {
     pub(crate) interrupts: Arc<Interrupts>,
     pub(crate) events: Arc<Events>,
     pub(crate) stats: Stats,
+    pub(crate) moderation: Moderation,
     port: Port,
     bus_info: CString,
     send_queue_size: u32,
@@ -101,6 +103,7 @@ impl Interface {
             interrupts,
             events,
             stats: Stats::default(),
+            moderation: Moderation::new(tunables.recv_queue_size),
             port: port.clone(),
             bus_info,
             send_queue_size: tunables.send_queue_size,
@@ -131,7 +134,9 @@ impl Interface {
     pub(crate) fn follow_link(self: &Arc<Self>) -> Result {
         // Our notifier may run before the provider's, so let the change that woke us finish.
         Rtnl::with(|_| ());
-        let attributes = self.port.query()?;
+        // Even if it fails, there may be a device below us to let go of.
+        let queried = self.port.query();
+        let attributes = queried.unwrap_or(PortAttributes::UNKNOWN);
 
         Rtnl::with(|rtnl| {
             let identity = self.control.lock().update(rtnl, &attributes);
@@ -147,7 +152,7 @@ impl Interface {
                 }
             }
         });
-        Ok(())
+        queried.map(|_| ())
     }
 
     fn show(&self, rtnl: &Rtnl, identity: &Identity) {
@@ -271,12 +276,20 @@ impl Ethtool for Interface {
         &self.bus_info
     }
 
-    fn tx_frames(&self) -> u32 {
-        self.rate().get()
+    fn coalescing(&self) -> Coalescing {
+        let mut settings = Coalescing {
+            tx_frames: self.rate().get(),
+            ..Default::default()
+        };
+        self.moderation.read(&mut settings);
+        settings
     }
 
-    fn set_tx_frames(&self, frames: u32) {
-        self.rate.store(frames, Relaxed);
+    fn set_coalescing(&self, settings: &Coalescing) -> Result {
+        self.rate.store(settings.tx_frames, Relaxed);
         self.with_transmitter(|tx, _| tx.sender.queue.set_rate(self.rate()));
+        self.moderation.write(settings);
+        self.events.moderation_changed.raise();
+        Ok(())
     }
 }

@@ -15,6 +15,7 @@ mod control;
 mod events;
 mod interface;
 mod link;
+mod moderation;
 mod paths;
 mod port;
 mod port_list;
@@ -65,8 +66,19 @@ impl Client for Ipoib {
         let name = device.name()?;
         for port in device.ports().filter(link::is_supported) {
             let (name, number) = (&*name, port.number());
-            if !self.ports.contains(name.to_bytes(), number) {
-                pr_info!("no interface for {name} port {number}: it is not in ports=\n");
+            let requirements = [
+                (
+                    self.ports.contains(name.to_bytes(), number),
+                    "it is not in ports=",
+                ),
+                (device.has_multicast(), "the adapter has no multicast"),
+                (
+                    device.can_reset_queue_pairs(),
+                    "the adapter cannot restart a queue pair",
+                ),
+            ];
+            if let Some((_, reason)) = requirements.into_iter().find(|(is_met, _)| !is_met) {
+                pr_info!("no interface for {name} port {number}: {reason}\n");
                 continue;
             }
             match AttachedPort::new(&port, self) {

@@ -2,10 +2,7 @@
 
 //! The receive path: the NAPI poll.
 
-use kernel::{
-    prelude::*,
-    sync::{atomic::Full, Arc},
-};
+use kernel::{prelude::*, sync::Arc};
 use netdev::{
     napi::{Context, Poller},
     received::{PacketType, Received},
@@ -19,10 +16,12 @@ use support::Counter;
 use crate::{
     interface::Interface,
     link::Parameters,
+    moderation::StreamDetector,
     stats::RxStats,
     wire::{Encapsulation, HardwareAddress, LinkHeader},
 };
 
+mod flow;
 mod merger;
 
 pub(crate) use merger::Merger;
@@ -31,37 +30,38 @@ pub(crate) use merger::Merger;
 const COPY_BREAK: usize = 256;
 
 pub(crate) struct Receiver {
-    pub(crate) queue: ReceiveQueue,
+    pub(crate) queue: KBox<ReceiveQueue>,
     merger: Merger,
     endpoint: Endpoint,
+    /// Absent if the adapter cannot moderate its interrupts.
+    detector: Option<StreamDetector>,
+    /// How many send interrupts have been served.
+    send_interrupts: u64,
     interface: Arc<Interface>,
-}
-
-/// Who we are on the link.
-struct Endpoint {
-    qpn: u32,
-    gid: Gid,
-    lid: u16,
-    broadcast: Gid,
 }
 
 impl Receiver {
     pub(crate) fn new(
-        queue: ReceiveQueue,
+        queue: KBox<ReceiveQueue>,
         merger: Merger,
         parameters: &Parameters,
         interface: Arc<Interface>,
     ) -> Self {
-        let endpoint = Endpoint {
-            qpn: interface.pair.number(),
-            gid: parameters.source.gid(),
-            lid: parameters.lid,
-            broadcast: parameters.broadcast,
-        };
+        let sent = interface.stats.tx.packets.get();
         Self {
             queue,
             merger,
-            endpoint,
+            endpoint: Endpoint {
+                qpn: interface.pair.number(),
+                gid: parameters.source.gid(),
+                lid: parameters.lid,
+                broadcast: parameters.broadcast,
+            },
+            detector: interface
+                .pair
+                .can_moderate()
+                .then(|| StreamDetector::new(sent)),
+            send_interrupts: interface.interrupts.sends.get(),
             interface,
         }
     }
@@ -72,93 +72,82 @@ impl Poller for Receiver {
 
     fn poll(&mut self, context: &Context, budget: usize) -> usize {
         let interface = &*self.interface;
-        if interface.interrupts.send_completed.xchg(false, Full) {
+        let send_interrupts = interface.interrupts.sends.get();
+        if core::mem::replace(&mut self.send_interrupts, send_interrupts) != send_interrupts {
             interface.with_transmitter(|tx, stack| tx.send_completed(interface, stack));
         }
+
         let stats = &interface.stats.rx;
-        self.merger.begin_poll(context);
-        let done = self.queue.poll(budget, |datagram| {
+        let done = self.queue.poll(budget, |datagram, is_alone| {
             let Some(kind) = self.endpoint.classify(&datagram) else {
                 return;
             };
-            if let Err(dropped) = receive(context, &mut self.merger, stats, datagram, kind) {
-                dropped.add(1);
+            let len = datagram.bytes().len().wrapping_sub(Encapsulation::LEN);
+            let outcome = if datagram.is_truncated() {
+                Err(&stats.oversized)
+            } else if is_alone || datagram.bytes().len() <= Encapsulation::LEN + COPY_BREAK {
+                self.merger.flush(context, stats);
+                deliver(context, stats, datagram, kind, is_alone)
+            } else {
+                self.merger.receive(context, stats, datagram, kind)
+            };
+            match outcome {
+                Ok(()) => stats.count_received(len, kind),
+                Err(dropped) => dropped.add(1),
             }
         });
-        self.merger.flush(context, stats);
+        self.merger.end_poll(context, stats);
+
+        if let Some(detector) = self.detector.as_mut().filter(|_| done > 0) {
+            if detector.note(
+                &interface.moderation,
+                done as u32,
+                &interface.stats.tx.packets,
+            ) {
+                interface.events.moderation_changed.raise();
+            }
+        }
         if self.queue.has_failed() {
             interface.events.queue_failed.raise();
         }
         done
     }
 
+    #[inline]
     fn interrupt(&self) -> ReceiveInterrupt {
         self.queue.interrupt()
     }
 }
 
-/// Delivers a datagram, or returns the counter of why not.
-#[inline]
-fn receive<'a>(
+/// The ordinary path: a packet for each datagram. Fails with the counter of the cause.
+#[inline(never)]
+fn deliver<'a>(
     context: &Context,
-    merger: &mut Merger,
     stats: &'a RxStats,
     datagram: Datagram<'_>,
     kind: PacketType,
+    is_alone: bool,
 ) -> Result<(), &'a Counter> {
-    if datagram.is_truncated {
-        return Err(&stats.oversized);
-    }
-    let (encapsulation, len) = match Encapsulation::read_from_prefix(datagram.bytes()) {
+    let (encapsulation, bytes) = match Encapsulation::read_from_prefix(datagram.bytes()) {
         Ok((_, [])) | Err(_) => return Err(&stats.runts),
-        Ok((encapsulation, packet)) => (encapsulation, packet.len()),
+        Ok(parts) => parts,
     };
     if !encapsulation.is_known() {
         return Err(&stats.unknown_type);
     }
-
-    let unmerged = match len {
-        ..=COPY_BREAK => Some(datagram),
-        _ => merger
-            .offer(context, stats, datagram, kind)
-            .map_err(|_| &stats.no_memory)?,
-    };
-    if let Some(datagram) = unmerged {
-        merger.flush(context, stats);
-        deliver(context, datagram, encapsulation, kind).ok_or(&stats.no_memory)?;
-    }
-    stats.packets.add(1);
-    stats.bytes.add(len);
-    if kind == PacketType::Multicast {
-        stats.multicast.add(1);
-    }
-    Ok(())
-}
-
-/// The ordinary path: a packet for each datagram.
-#[inline]
-fn deliver(
-    context: &Context,
-    datagram: Datagram<'_>,
-    encapsulation: Encapsulation,
-    kind: PacketType,
-) -> Option<()> {
-    let bytes = datagram.bytes().get(Encapsulation::LEN..)?;
     let is_small = bytes.len() <= COPY_BREAK;
-    let mut packet = new_packet(
-        context,
-        encapsulation,
-        kind,
-        if is_small { bytes } else { &[] },
-    )?;
-    if datagram.is_verified && context.may_verify() {
+    let head = if is_small { bytes } else { &[] };
+    let mut packet = new_packet(context, encapsulation, kind, head).ok_or(&stats.no_memory)?;
+    if datagram.is_verified() && context.may_verify() {
         packet.set_verified();
     }
     if !is_small {
-        append_from(context, &mut packet, datagram, Encapsulation::LEN).ok()?;
+        append_from(context, &mut packet, datagram, Encapsulation::LEN)
+            .map_err(|_| &stats.no_memory)?;
     }
-    packet.deliver(context);
-    Some(())
+    // GRO pulls the headers out of a fragment more cheaply than the stack does.
+    packet.deliver(context, is_alone && is_small);
+    Ok(())
 }
 
 #[inline]
@@ -178,7 +167,7 @@ fn new_packet(
 }
 
 /// Moves the buffer of `datagram`, less its first `skip` bytes, to the end of `packet`.
-#[inline]
+#[inline(always)]
 fn append_from(
     context: &Context,
     packet: &mut Received,
@@ -186,18 +175,32 @@ fn append_from(
     skip: usize,
 ) -> Result {
     let (buffer, data) = datagram.take(context).ok_or(ENOMEM)?;
-    packet.append(buffer, data.start + skip..data.end)
+    packet.append(buffer, data.start.wrapping_add(skip)..data.end)
+}
+
+/// Who we are on the link.
+struct Endpoint {
+    qpn: u32,
+    gid: Gid,
+    lid: u16,
+    broadcast: Gid,
 }
 
 impl Endpoint {
     /// To whom a datagram was sent, unless it is our own: a marker, or a multicast come back.
     #[inline]
     fn classify(&self, datagram: &Datagram<'_>) -> Option<PacketType> {
-        let Some(route) = datagram.route() else {
-            let is_own = datagram.source_qpn == self.qpn && datagram.source_lid == self.lid;
-            return (!is_own).then_some(PacketType::Host);
-        };
-        if datagram.source_qpn == self.qpn && route.source == self.gid {
+        if datagram.has_route() {
+            return self.classify_routed(datagram);
+        }
+        let is_own = datagram.source_qpn() == self.qpn && datagram.source_lid() == Some(self.lid);
+        (!is_own).then_some(PacketType::Host)
+    }
+
+    #[inline(never)]
+    fn classify_routed(&self, datagram: &Datagram<'_>) -> Option<PacketType> {
+        let route = datagram.route()?;
+        if datagram.source_qpn() == self.qpn && route.source == self.gid {
             None
         } else if !route.destination.is_multicast() {
             Some(PacketType::Host)

@@ -170,7 +170,7 @@ fn protocol_number(transport: Transport) -> u8 {
 }
 
 /// One segment of a packet.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Segment {
     /// How many come before it.
     pub(crate) index: u16,
@@ -299,7 +299,7 @@ impl Template {
 
     /// The headers of `segment`. Without the sum of its payload, the checksum is left for the
     /// adapter or the stack to complete.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn headers(&mut self, segment: Segment, payload_sum: Option<Sum>) -> &[u8] {
         let layout = self.layout;
         let transport = usize::from(layout.transport_offset);
@@ -365,6 +365,18 @@ impl Template {
                 Some(checksum) => self.put(at, checksum),
             }
         }
-        datagram.get(..len) == self.bytes.get(..len)
+        datagram
+            .get(..len)
+            .zip(self.bytes.get(..len))
+            .is_some_and(|(a, b)| are_equal(a, b))
     }
+}
+
+/// For slices of one length, of at least 8 bytes. The kernel's `memcmp()` takes twice as long.
+#[inline]
+fn are_equal(a: &[u8], b: &[u8]) -> bool {
+    a.last_chunk::<8>() == b.last_chunk()
+        && a.chunks_exact(8)
+            .zip(b.chunks_exact(8))
+            .all(|(a, b)| a.first_chunk::<8>() == b.first_chunk())
 }

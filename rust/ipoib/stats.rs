@@ -4,6 +4,7 @@
 
 use netdev::{
     ethtool::Statistic,
+    received::PacketType,
     skb::{DropReason, SkBuff},
     Statistics,
 };
@@ -15,7 +16,7 @@ use crate::interface::Interface;
 #[derive(Default)]
 #[repr(align(64))]
 pub(crate) struct TxStats {
-    packets: Counter,
+    pub(crate) packets: Counter,
     bytes: Counter,
     pub(crate) queue_stops: Counter,
     pub(crate) queue_wakes: Counter,
@@ -65,9 +66,9 @@ impl TxStats {
 #[derive(Default)]
 #[repr(align(64))]
 pub(crate) struct RxStats {
-    pub(crate) packets: Counter,
-    pub(crate) bytes: Counter,
-    pub(crate) multicast: Counter,
+    packets: Counter,
+    bytes: Counter,
+    multicast: Counter,
     pub(crate) merged: Counter,
     pub(crate) merged_segments: Counter,
     pub(crate) runts: Counter,
@@ -77,6 +78,15 @@ pub(crate) struct RxStats {
 }
 
 impl RxStats {
+    #[inline]
+    pub(crate) fn count_received(&self, bytes: usize, kind: PacketType) {
+        self.packets.add(1);
+        self.bytes.add(bytes);
+        if kind == PacketType::Multicast {
+            self.multicast.add(1);
+        }
+    }
+
     fn dropped(&self) -> u64 {
         sum([
             &self.runts,

@@ -45,7 +45,7 @@ pub(crate) struct Transmitter {
 impl Transmitter {
     /// The stack's queue is taken to be running.
     pub(crate) fn new(
-        queue: SendQueue,
+        queue: KBox<SendQueue>,
         paths: Paths,
         parameters: &Parameters,
         idle_timer: Timer<Interface>,
@@ -62,7 +62,7 @@ impl Transmitter {
     }
 
     /// Waits for the timer, so it must not be called under the lock.
-    pub(crate) fn into_parts(self) -> (SendQueue, Paths) {
+    pub(crate) fn into_parts(self) -> (KBox<SendQueue>, Paths) {
         (self.sender.queue, self.paths)
     }
 

@@ -3,12 +3,25 @@
 //! What `ethtool` asks of a driver.
 
 use core::marker::PhantomData;
-use kernel::prelude::*;
+use kernel::{error::from_result, prelude::*};
 
 use crate::{device::Private, Driver};
 
 /// A line of `ethtool -S`: its name, and how to read it.
 pub type Statistic<T> = (&'static str, fn(&T) -> u64);
+
+/// How seldom a device interrupts.
+#[derive(Clone, Copy, Default)]
+pub struct Coalescing {
+    /// Packets sent per completion.
+    pub tx_frames: u32,
+    /// Packets received per interrupt.
+    pub rx_frames: u16,
+    /// How long one of those may wait for the others.
+    pub rx_micros: u16,
+    /// Whether the driver chooses the last two to suit the traffic.
+    pub is_rx_adaptive: bool,
+}
 
 /// The `ethtool` side of a [`Driver`].
 pub trait Ethtool: 'static {
@@ -20,11 +33,11 @@ pub trait Ethtool: 'static {
     /// Where the adapter is attached.
     fn bus_info(&self) -> &CStr;
 
-    /// The number of packets sent per completion.
-    fn tx_frames(&self) -> u32;
+    /// The settings of `ethtool -c`.
+    fn coalescing(&self) -> Coalescing;
 
-    /// Takes a request to change [`Self::tx_frames`].
-    fn set_tx_frames(&self, frames: u32);
+    /// Takes a request to change those.
+    fn set_coalescing(&self, settings: &Coalescing) -> Result;
 }
 
 /// The C table. Only a `Device<T>` points to it, and the core calls it only while that is
@@ -42,7 +55,7 @@ fn copy_string(field: &mut [u8], text: &[u8]) {
 
 impl<T: Driver> Table<T> {
     pub(crate) const OPERATIONS: &'static sys::ethtool_ops = &sys::ethtool_ops {
-        supported_coalesce_params: sys::RS_ETHTOOL_COALESCE_TX_MAX_FRAMES,
+        supported_coalesce_params: sys::RS_ETHTOOL_COALESCE_SUPPORTED,
         get_link: Some(sys::ethtool_op_get_link),
         get_drvinfo: Some(Self::get_drvinfo),
         get_coalesce: Some(Self::get_coalesce),
@@ -74,7 +87,12 @@ impl<T: Driver> Table<T> {
         _: *mut sys::netlink_ext_ack,
     ) -> c_int {
         // SAFETY: The device is registered, and the core lends `settings`.
-        unsafe { (*settings).tx_max_coalesced_frames = Private::<T>::get(dev).0.tx_frames() };
+        let ((driver, _), settings) = unsafe { (Private::<T>::get(dev), &mut *settings) };
+        let current = driver.coalescing();
+        settings.tx_max_coalesced_frames = current.tx_frames;
+        settings.rx_max_coalesced_frames = current.rx_frames.into();
+        settings.rx_coalesce_usecs = current.rx_micros.into();
+        settings.use_adaptive_rx_coalesce = current.is_rx_adaptive.into();
         0
     }
 
@@ -89,8 +107,16 @@ impl<T: Driver> Table<T> {
     ) -> c_int {
         // SAFETY: The device is registered, and the core lends `settings`.
         let ((driver, _), settings) = unsafe { (Private::<T>::get(dev), &*settings) };
-        driver.set_tx_frames(settings.tx_max_coalesced_frames);
-        0
+        from_result(|| {
+            let short = |value: u32| u16::try_from(value).map_err(|_| ERANGE);
+            driver.set_coalescing(&Coalescing {
+                tx_frames: settings.tx_max_coalesced_frames,
+                rx_frames: short(settings.rx_max_coalesced_frames)?,
+                rx_micros: short(settings.rx_coalesce_usecs)?,
+                is_rx_adaptive: settings.use_adaptive_rx_coalesce != 0,
+            })?;
+            Ok(0)
+        })
     }
 
     extern "C" fn get_sset_count(_: *mut sys::net_device, set: c_int) -> c_int {

@@ -113,6 +113,21 @@ impl LowerDevice {
         }
     }
 
+    /// The bond that this device is part of, or else itself.
+    pub fn or_bond(self, _: &Rtnl) -> Self {
+        let raw = self.as_raw();
+        // SAFETY: The device is valid, and the RTNL keeps its master until that is held.
+        let bond = unsafe {
+            if !sys::netif_is_bond_slave(raw) {
+                return self;
+            }
+            let bond = sys::netdev_master_upper_dev_get(raw);
+            sys::dev_hold(bond);
+            Self::from_held(bond)
+        };
+        bond.unwrap_or(self)
+    }
+
     /// The namespace, unless that is being destroyed.
     pub fn namespace(&self, _: &Rtnl) -> Option<Namespace> {
         // SAFETY: A namespace is not freed while one of its devices is referenced, and the RTNL

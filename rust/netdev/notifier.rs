@@ -8,7 +8,8 @@ use crate::lower::DeviceId;
 
 /// What a [`Subscription`] calls.
 pub trait Subscriber: Send + Sync + 'static {
-    /// Reports, under the RTNL, that a device came or went, or changed its state, MTU or address.
+    /// Reports, under the RTNL, that a device came or went, or changed its state, MTU, address
+    /// or master.
     fn device_changed(&self, device: DeviceId);
 }
 
@@ -54,6 +55,7 @@ impl<S: Subscriber> Subscription<S> {
         | sys::NETDEV_UP
         | sys::NETDEV_DOWN
         | sys::NETDEV_CHANGE
+        | sys::NETDEV_CHANGEUPPER
         | sys::NETDEV_CHANGEMTU
         | sys::NETDEV_CHANGEADDR = event as sys::netdev_cmd
         {

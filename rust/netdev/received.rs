@@ -137,11 +137,11 @@ impl Received {
             how.transport.gso_type(how.is_ipv6),
         );
         let field_end = how.transport_offset.saturating_add(field + 2);
-        if field_end > self.head_mut().len() || how.segment_len == 0 {
+        if field_end > self.head_mut().len() {
             return Err(EINVAL);
         }
         let (skb, shared) = self.parts();
-        (shared.gso_type, shared.gso_size, shared.gso_segs) = (kind, how.segment_len, count);
+        (shared.gso_type, shared.gso_size, shared.gso_segs) = (kind, how.segment_len.get(), count);
         let start = (skb.data.addr() - skb.head.addr() + how.transport_offset).try_into()?;
         // SAFETY: Both members of the union have the same layout.
         let fields = unsafe { skb.__bindgen_anon_4.headers.as_mut() };
@@ -152,9 +152,9 @@ impl Received {
         Ok(())
     }
 
-    /// Hands it to GRO.
+    /// Hands it to the stack, by way of GRO unless it is known to have nothing to merge with.
     #[inline]
-    pub fn deliver(self, context: &Context) {
+    pub fn deliver(self, context: &Context, is_alone: bool) {
         let skb = ManuallyDrop::new(self).0.as_ptr();
         // SAFETY: We own the packet, and are in this instance's poll. The device that the packet
         // was made for may be another, and gone.
@@ -164,7 +164,14 @@ impl Received {
                 .__bindgen_anon_1
                 .__bindgen_anon_1
                 .dev = (*context.as_raw()).dev;
-            sys::napi_gro_receive(context.as_raw(), skb);
+            let gro = &(*context.as_raw()).gro;
+            // It must not overtake any that GRO still has.
+            if is_alone && gro.bitmask == 0 && gro.rx_count == 0 {
+                sys::skb_mark_napi_id(skb, context.as_raw());
+                sys::netif_receive_skb(skb);
+            } else {
+                sys::napi_gro_receive(context.as_raw(), skb);
+            }
         }
     }
 }

@@ -2,7 +2,7 @@
 
 //! Packets to transmit.
 
-use core::{mem::ManuallyDrop, ptr::NonNull};
+use core::{mem::ManuallyDrop, num::NonZeroU16, ptr::NonNull};
 use kernel::{error::to_result, prelude::*};
 
 use crate::Softirq;
@@ -93,8 +93,8 @@ pub struct Segmentation {
     pub transport: Transport,
     /// Where that protocol's header is.
     pub transport_offset: usize,
-    /// The payload of each segment but the last. Never zero.
-    pub segment_len: u16,
+    /// The payload of each segment but the last.
+    pub segment_len: NonZeroU16,
 }
 
 /// A checksum that the stack has left for the driver to complete.
@@ -265,11 +265,11 @@ impl SkBuff {
         let is_ipv6 = u32::from(u16::from_be(fields.protocol)) == sys::ETH_P_IPV6;
         let is_plain =
             kind & !IGNORED == transport.gso_type(is_ipv6) && fields.encapsulation() == 0;
-        (is_plain && segment_len > 0).then_some(Segmentation {
+        is_plain.then_some(Segmentation {
             is_ipv6,
             transport,
             transport_offset: wanted.start,
-            segment_len,
+            segment_len: NonZeroU16::new(segment_len)?,
         })
     }
 

@@ -62,6 +62,26 @@ impl Device {
         unsafe { &(*self.as_raw()).attrs }
     }
 
+    pub(crate) fn operations(&self) -> &sys::ib_device_ops {
+        // SAFETY: The device is valid, and these are fixed at registration.
+        unsafe { &(*self.as_raw()).ops }
+    }
+
+    pub(crate) fn driver(&self) -> sys::rdma_driver_id {
+        self.operations().driver_id
+    }
+
+    /// Whether it has multicast.
+    pub fn has_multicast(&self) -> bool {
+        self.operations().attach_mcast.is_some()
+    }
+
+    /// Whether a reset makes a queue pair forget its requests and ready to start again. irdma
+    /// reports success, but leaves it in error.
+    pub fn can_reset_queue_pairs(&self) -> bool {
+        self.driver() != sys::RDMA_DRIVER_IRDMA
+    }
+
     /// The device that does its DMA. A software adapter has none, and uses CPU addresses.
     #[inline]
     pub(crate) fn dma_device(&self) -> Option<&kernel::device::Device> {
@@ -145,6 +165,17 @@ pub struct PortAttributes {
     pub(crate) gid_table_len: c_int,
 }
 
+impl PortAttributes {
+    /// What to assume of a port that does not answer: it is down, and has no address.
+    pub const UNKNOWN: Self = Self {
+        state: PortState::Down,
+        lid: 0,
+        active_mtu: Port::LARGEST_MTU,
+        max_mtu: Port::LARGEST_MTU,
+        gid_table_len: 0,
+    };
+}
+
 /// A port of an adapter.
 ///
 /// # Invariants
@@ -157,6 +188,10 @@ pub struct Port {
 }
 
 impl Port {
+    /// A RoCE port that has no Ethernet device reports no MTU at all.
+    const SMALLEST_MTU: u32 = 256;
+    const LARGEST_MTU: u32 = 4096;
+
     /// The adapter.
     pub fn device(&self) -> &Arc<Device> {
         &self.device
@@ -218,8 +253,8 @@ impl Port {
                 _ => PortState::Down,
             },
             lid: raw.lid as u16,
-            active_mtu: mtu_in_bytes(raw.active_mtu)?,
-            max_mtu: mtu_in_bytes(raw.max_mtu)?,
+            active_mtu: mtu_in_bytes(raw.active_mtu).unwrap_or(Self::SMALLEST_MTU),
+            max_mtu: mtu_in_bytes(raw.max_mtu).unwrap_or(Self::LARGEST_MTU),
             gid_table_len: raw.gid_tbl_len,
         })
     }

@@ -24,13 +24,13 @@ mod receive;
 mod send;
 
 pub use receive::{Datagram, ReceiveInterrupt, ReceiveQueue, Route};
-pub use send::{Checksum, Destination, SendCounters, SendQueue};
+pub use send::{Checksum, Destination, Headers, SendCounters, SendQueue};
 
 /// The number that addresses every queue pair in a group.
 pub const MULTICAST_QPN: u32 = 0xff_ffff;
 
 /// The inline size to ask for: what fills a 256-byte work request on common adapters.
-const WANTED_INLINE: u32 = 188;
+const WANTED_INLINE: u32 = 156;
 
 /// One direction of a [`QueuePair`].
 pub struct Direction {
@@ -72,7 +72,7 @@ pub struct QueuePair {
     receive_completions: CompletionQueue,
     domain: Arc<ProtectionDomain>,
     port: Port,
-    is_roce: bool,
+    offloads_checksums: bool,
 }
 
 // SAFETY: Verbs may be called from any thread.
@@ -91,6 +91,9 @@ impl QueuePair {
         if !Arc::ptr_eq(&domain.device, &port.device) {
             return Err(EXDEV);
         }
+        if !port.device.can_reset_queue_pairs() {
+            return Err(EOPNOTSUPP);
+        }
         // Every request can complete, signaled or not, when the queue pair fails.
         let vector = port.number.saturating_sub(1);
         let send_completions = CompletionQueue::new(domain, send.size, vector, send.handler)?;
@@ -105,6 +108,20 @@ impl QueuePair {
             max_recv_sge: limits.max_recv_sge.min(receive::MAX_PARTS as u32),
             ..Default::default()
         };
+        // What an adapter says of checksums is about its InfiniBand ports. mlx5 computes them only
+        // on a queue pair that is made for large sends, and otherwise ignores the request.
+        let can_checksum =
+            port.is_infiniband() && limits.device_cap_flags & sys::IB_DEVICE_UD_IP_CSUM as u64 != 0;
+        let for_large_sends =
+            can_checksum && limits.kernel_cap_flags & u64::from(sys::IBK_UD_TSO) != 0;
+        let offloads_checksums =
+            for_large_sends || (can_checksum && port.device.driver() != sys::RDMA_DRIVER_MLX5);
+        let create_flags = if for_large_sends {
+            sys::IB_QP_CREATE_IPOIB_UD_LSO as u32
+        } else {
+            0
+        };
+
         let create = |max_inline_data| {
             let mut attributes = sys::ib_qp_init_attr {
                 send_cq: send_completions.raw,
@@ -115,6 +132,7 @@ impl QueuePair {
                 },
                 sq_sig_type: sys::IB_SIGNAL_REQ_WR,
                 qp_type: sys::IB_QPT_UD,
+                create_flags,
                 ..Default::default()
             };
             // SAFETY: The domain and the completion queues are valid, and outlive the queue pair.
@@ -149,7 +167,7 @@ impl QueuePair {
             receive_completions,
             domain: domain.clone(),
             port: port.clone(),
-            is_roce: port.is_roce_v2(),
+            offloads_checksums,
         };
         Ok(Arc::new(this, GFP_KERNEL)?)
     }
@@ -166,11 +184,22 @@ impl QueuePair {
         &self.domain
     }
 
-    /// Whether the adapter computes and verifies checksums. What it advertises for that is about
-    /// its InfiniBand ports.
+    /// Whether the adapter computes and verifies checksums.
     pub fn offloads_checksums(&self) -> bool {
-        let flags = self.port.device.limits().device_cap_flags;
-        !self.is_roce && flags & sys::IB_DEVICE_UD_IP_CSUM as u64 != 0
+        self.offloads_checksums
+    }
+
+    /// Whether the adapter has [`Self::moderate_receives`].
+    pub fn can_moderate(&self) -> bool {
+        self.port.device.operations().modify_cq.is_some()
+    }
+
+    /// Delays each receive event until there are `frames` completions, or the first is `micros` old.
+    pub fn moderate_receives(&self, frames: u16, micros: u16) -> Result {
+        // SAFETY: The completion queue is valid.
+        to_result(unsafe {
+            sys::rdma_set_cq_moderation(self.receive_completions.raw, frames, micros)
+        })
     }
 
     /// What its send queues have done.
@@ -271,9 +300,9 @@ impl Drop for QueuePair {
 /// A queue that is dropped in any way but by [`Self::stop`] leaks the buffers that it has posted.
 pub struct Queues {
     /// The send queue.
-    pub send: SendQueue,
+    pub send: KBox<SendQueue>,
     /// The receive queue.
-    pub receive: ReceiveQueue,
+    pub receive: KBox<ReceiveQueue>,
 }
 
 impl Queues {

@@ -15,8 +15,6 @@
 #![cfg_attr(feature = "cargo", no_std)]
 #![forbid(unsafe_code)]
 
-use core::ops::DerefMut;
-
 /// The free-running number of a request. It wraps.
 pub type Position = u32;
 
@@ -46,10 +44,9 @@ pub fn power_of_two_within(wanted: i64, min: u32, max: u32) -> u32 {
 }
 
 /// Whether a request's completion can wait for later traffic.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Urgency {
     /// Nobody waits for it.
-    #[default]
     Lazy,
     /// Somebody awaits it, or it exhausts a limit of the caller's.
     Prompt,
@@ -75,11 +72,9 @@ pub struct Ticket {
     pub signal: Signal,
 }
 
-/// The requests in flight on one send queue, each with the resources `T` that it holds.
-///
-/// `S` is the storage, such as a vector of `Option<T>`.
-pub struct Ring<S> {
-    slots: S,
+/// The requests in flight on one send queue. What each holds is in a table of the caller's, at its
+/// [index](Self::index).
+pub struct Ring {
     mask: u32,
     rate: Rate,
     head: Position,
@@ -89,14 +84,10 @@ pub struct Ring<S> {
     stopped: bool,
 }
 
-impl<T, S: DerefMut<Target = [Option<T>]>> Ring<S> {
-    /// Makes a ring whose first request has the position `first`.
-    ///
-    /// Returns `None` unless the number of `slots` is a power of two below 2^32.
-    pub fn new(slots: S, rate: Rate, first: Position) -> Option<Self> {
-        let size = u32::try_from(slots.len()).ok()?;
+impl Ring {
+    /// Makes a ring whose first request has the position `first`, if `size` is a power of two.
+    pub fn new(size: u32, rate: Rate, first: Position) -> Option<Self> {
         size.is_power_of_two().then(|| Self {
-            slots,
             mask: size - 1,
             rate,
             head: first,
@@ -112,7 +103,7 @@ impl<T, S: DerefMut<Target = [Option<T>]>> Ring<S> {
         self.mask.wrapping_add(1)
     }
 
-    /// The slot of `position`, for callers that keep tables beside the ring.
+    /// The slot of `position`.
     #[inline]
     pub fn index(&self, position: Position) -> usize {
         (position & self.mask) as usize
@@ -147,15 +138,13 @@ impl<T, S: DerefMut<Target = [Option<T>]>> Ring<S> {
         self.rate = rate;
     }
 
-    /// Takes in a request, or gives it back if the ring is stopped.
+    /// Takes in the request at the head, unless the ring is stopped.
     #[inline]
-    pub fn push(&mut self, request: T, urgency: Urgency) -> Result<Ticket, T> {
-        let position = self.head;
-        let index = self.index(position);
-        match self.slots.get_mut(index) {
-            Some(slot) if !self.stopped => *slot = Some(request),
-            _ => return Err(request),
+    pub fn push(&mut self, urgency: Urgency) -> Option<Ticket> {
+        if self.stopped {
+            return None;
         }
+        let position = self.head;
         self.head = position.wrapping_add(1);
         self.stopped = self.in_flight() == self.size();
 
@@ -168,34 +157,31 @@ impl<T, S: DerefMut<Target = [Option<T>]>> Ring<S> {
             Signal::None
         };
         self.unsignaled = if signal == Signal::None { run } else { 0 };
-        Ok(Ticket { position, signal })
+        Some(Ticket { position, signal })
     }
 
-    /// Retires every request up to and including `position`, oldest first.
+    /// Retires every request up to and including `position`, and returns theirs, oldest first.
     ///
-    /// Any completion counts, an error or a flush too. Returns the number retired: zero if
-    /// `position` is not in flight.
+    /// Any completion counts, an error or a flush too. One that is not in flight retires nothing.
     #[inline]
-    pub fn complete(&mut self, position: Position, mut retire: impl FnMut(Position, T)) -> u32 {
-        let before = position.wrapping_sub(self.tail);
-        if before >= self.in_flight() {
-            return 0;
-        }
-        for _ in 0..=before {
-            let oldest = self.tail;
-            let index = self.index(oldest);
-            self.tail = oldest.wrapping_add(1);
-            if let Some(request) = self.slots.get_mut(index).and_then(Option::take) {
-                retire(oldest, request);
-            }
-        }
+    #[must_use = "what the requests hold must be freed"]
+    pub fn complete(&mut self, position: Position) -> impl ExactSizeIterator<Item = Position> {
+        let oldest = self.tail;
+        let before = position.wrapping_sub(oldest);
+        let count = if before < self.in_flight() {
+            before + 1
+        } else {
+            0
+        };
+        self.tail = oldest.wrapping_add(count);
         self.stopped &= self.in_flight() > self.size() / 2;
-        before + 1
+        (0..count).map(move |offset| oldest.wrapping_add(offset))
     }
 
     /// Retires everything, for a queue pair that has been reset or destroyed.
-    pub fn abandon(&mut self, retire: impl FnMut(Position, T)) -> u32 {
+    #[must_use = "what the requests hold must be freed"]
+    pub fn abandon(&mut self) -> impl ExactSizeIterator<Item = Position> {
         self.unsignaled = 0;
-        self.complete(self.head.wrapping_sub(1), retire)
+        self.complete(self.head.wrapping_sub(1))
     }
 }

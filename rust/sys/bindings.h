@@ -14,6 +14,7 @@
 #include <linux/rtnetlink.h>
 #include <linux/sched/mm.h>
 #include <linux/workqueue.h>
+#include <net/busy_poll.h>
 #include <net/dst.h>
 #include <net/page_pool/helpers.h>
 #include <net/pkt_sched.h>
@@ -34,7 +35,8 @@ static const netdev_features_t RS_NETIF_F_GRO_HW = NETIF_F_GRO_HW;
 static const netdev_features_t RS_NETIF_F_RXCSUM = NETIF_F_RXCSUM;
 static const netdev_features_t RS_NETIF_F_HIGHDMA = NETIF_F_HIGHDMA;
 static const netdev_features_t RS_NETIF_F_VLAN_CHALLENGED = NETIF_F_VLAN_CHALLENGED;
-static const u32 RS_ETHTOOL_COALESCE_TX_MAX_FRAMES = ETHTOOL_COALESCE_TX_MAX_FRAMES;
+static const u32 RS_ETHTOOL_COALESCE_SUPPORTED =
+	ETHTOOL_COALESCE_MAX_FRAMES | ETHTOOL_COALESCE_RX_USECS | ETHTOOL_COALESCE_USE_ADAPTIVE_RX;
 static const unsigned int RS_PP_FLAG_DMA_MAP = PP_FLAG_DMA_MAP;
 static const unsigned int RS_PP_FLAG_DMA_SYNC_DEV = PP_FLAG_DMA_SYNC_DEV;
 

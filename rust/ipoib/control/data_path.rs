@@ -55,7 +55,7 @@ impl DataPath {
     fn start_queues(
         interface: &Arc<Interface>,
         parameters: &Parameters,
-    ) -> Result<(Timer<Interface>, SendQueue, Enabled<Receiver>)> {
+    ) -> Result<(Timer<Interface>, KBox<SendQueue>, Enabled<Receiver>)> {
         let timer = Timer::new(interface.clone())?;
         let merger = Merger::new()?;
         let domain = interface.pair.domain();

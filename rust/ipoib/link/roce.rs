@@ -57,16 +57,16 @@ impl Roce {
         }
     }
 
-    /// Chooses an IPv4 address: the one in use, else one of the port's own device, else one of a
-    /// VLAN on that.
+    /// Chooses an IPv4 address: the one in use, else one of the port's own device or its bond,
+    /// else one of a VLAN on that.
     fn survey(&self, rtnl: &Rtnl, attributes: &PortAttributes) -> Result<Underlay, Problem> {
-        let base = self
+        let own = self
             .port
             .netdev()
-            .filter(|base| base.ethernet_address(rtnl).is_some());
-        let watched = base.as_ref().map_or(Events::ANY_DEVICE, LowerDevice::id);
-        self.events.watch([watched; 2]);
-        let base = base.ok_or(Problem::NoUnderlay)?;
+            .filter(|own| own.ethernet_address(rtnl).is_some());
+        let own_id = own.as_ref().map_or(Events::ANY_DEVICE, LowerDevice::id);
+        self.events.watch([own_id; 2]);
+        let base = own.ok_or(Problem::NoUnderlay)?.or_bond(rtnl);
 
         let in_use = self.underlay.as_ref().ok().map(|underlay| &underlay.source);
         let (source, device) = SourceGid::all_roce_v2(&self.port, attributes)
@@ -75,7 +75,7 @@ impl Roce {
             .filter(|(_, device)| device.id() == base.id() || device.is_vlan_on(rtnl, &base))
             .min_by_key(|(source, device)| (Some(source) != in_use, device.id() != base.id()))
             .ok_or(Problem::NoUnderlayAddress(base.name(rtnl)))?;
-        self.events.watch([base.id(), device.id()]);
+        self.events.watch([own_id, device.id()]);
 
         Ok(Underlay {
             mac: device.ethernet_address(rtnl).ok_or(Problem::NoUnderlay)?,

@@ -2,13 +2,15 @@
 
 //! Putting a packet whose path is known on the send queue, whole or in segments.
 
-use kernel::sync::Arc;
+use core::num::NonZeroU16;
+use kernel::{prelude::*, sync::Arc};
 use netdev::{
+    checksum::Sum,
     skb::{DropReason, SkBuff, Transport},
     Softirq,
 };
 use rdma::{
-    ud::{Checksum, Destination, SendQueue},
+    ud::{Checksum, Destination, Headers, SendQueue},
     AddressHandle,
 };
 
@@ -18,20 +20,50 @@ use crate::{
 };
 
 pub(crate) struct Sender {
-    pub(crate) queue: SendQueue,
+    pub(crate) queue: KBox<SendQueue>,
     mtu: usize,
     adapter_checksums: bool,
-    /// The headers and the next segment of the packet that the queue is in the middle of.
-    template: Template,
-    next: Segment,
+    /// The packet that the queue is in the middle of.
+    segmenter: Segmenter,
     /// Its destination, while it waits for room in the ring.
     suspended: Option<(Arc<AddressHandle>, u32)>,
+}
+
+struct Segmenter {
+    template: Template,
+    segment_len: NonZeroU16,
+    /// How many segments have been made, and how much payload they have.
+    count: u16,
+    offset: u32,
+}
+
+impl Headers for Segmenter {
+    #[inline]
+    fn header_len(&self) -> u8 {
+        self.template.layout().len
+    }
+
+    #[inline]
+    fn next(&mut self, len: u16, is_last: bool, sum: Option<Sum>) -> &[u8] {
+        let (index, offset) = (self.count, self.offset);
+        self.count = index.wrapping_add(1);
+        self.offset = offset.wrapping_add(len.into());
+        self.template.headers(
+            Segment {
+                index,
+                offset,
+                len,
+                is_last,
+            },
+            sum,
+        )
+    }
 }
 
 /// The layout and the segment size of a GSO packet that we can segment, whose datagram begins
 /// `start` bytes in.
 #[inline]
-pub(crate) fn segmentation_of(packet: &SkBuff, start: usize) -> Option<(Layout, u16)> {
+pub(crate) fn segmentation_of(packet: &SkBuff, start: usize) -> Option<(Layout, NonZeroU16)> {
     let how = packet.segmentation()?;
     let datagram = packet.head().get(start..)?;
     let layout = Layout::with_transport(
@@ -44,17 +76,16 @@ pub(crate) fn segmentation_of(packet: &SkBuff, start: usize) -> Option<(Layout, 
 }
 
 impl Sender {
-    pub(crate) fn new(queue: SendQueue, mtu: usize) -> Self {
+    pub(crate) fn new(queue: KBox<SendQueue>, mtu: usize) -> Self {
         Self {
             adapter_checksums: queue.pair().offloads_checksums(),
             queue,
             mtu,
-            template: Template::new(),
-            next: Segment {
-                index: 0,
+            segmenter: Segmenter {
+                template: Template::new(),
+                segment_len: NonZeroU16::MIN,
+                count: 0,
                 offset: 0,
-                len: 0,
-                is_last: false,
             },
             suspended: None,
         }
@@ -106,14 +137,15 @@ impl Sender {
             return stats.discard(packet, DropReason::NotReady);
         }
         let loaded = segmentation_of(&packet, 0).filter(|(layout, _)| {
-            self.template
+            self.segmenter
+                .template
                 .load_outgoing(packet.head(), *layout, packet.len())
                 .is_some()
         });
         let Some((layout, len)) = loaded else {
             return stats.discard(packet, DropReason::Protocol);
         };
-        if (usize::from(layout.len) + usize::from(len)).min(packet.len()) > self.mtu {
+        if (usize::from(layout.len) + usize::from(len.get())).min(packet.len()) > self.mtu {
             return stats.discard(packet, DropReason::TooBig);
         }
         let checksum = self.checksum_for(|| Some(layout));
@@ -123,44 +155,25 @@ impl Sender {
         {
             return stats.count_drop(reason);
         }
-        self.next = Segment {
-            index: 0,
-            offset: 0,
-            len,
-            is_last: false,
-        };
+        let segmenter = &mut self.segmenter;
+        (segmenter.segment_len, segmenter.count, segmenter.offset) = (len, 0, 0);
         self.stage_segments(stats, softirq, to);
     }
 
     /// Goes on until the packet ends or the ring is full.
     fn stage_segments(&mut self, stats: &TxStats, softirq: &Softirq, to: Destination<'_>) {
-        let header_len = self.template.layout().len;
-        let (first, mut next) = (self.next, self.next);
-        while let Some(remaining) = self.queue.segmentable() {
-            let len = remaining.min(next.len.into());
-            let segment = Segment {
-                len: len as u16,
-                is_last: len == remaining,
-                ..next
-            };
-            let template = &mut self.template;
-            if let Err(reason) = self
-                .queue
-                .stage_segment(to, header_len, len, softirq, |sum| {
-                    template.headers(segment, sum)
-                })
-            {
-                stats.count_drop(reason);
-                break;
-            }
-            next.index = next.index.wrapping_add(1);
-            next.offset = next.offset.wrapping_add(len as u32);
+        let segmenter = &mut self.segmenter;
+        let before = (segmenter.count, segmenter.offset);
+        if let Err(reason) =
+            self.queue
+                .stage_segments(to, segmenter.segment_len, segmenter, softirq)
+        {
+            stats.count_drop(reason);
         }
-        let count = usize::from(next.index.wrapping_sub(first.index));
-        let payload = next.offset.wrapping_sub(first.offset) as usize;
-        stats.count_sent(count, payload + count * usize::from(header_len));
+        let count = usize::from(segmenter.count.wrapping_sub(before.0));
+        let payload = segmenter.offset.wrapping_sub(before.1) as usize;
+        stats.count_sent(count, payload + count * usize::from(segmenter.header_len()));
 
-        self.next = next;
         if self.queue.is_segmenting() {
             self.suspended = Some((to.handle.clone(), to.qpn));
         }
@@ -169,10 +182,7 @@ impl Sender {
     /// Goes on with a packet that filled the ring, if there is room now. Returns whether it did.
     #[inline]
     pub(crate) fn resume(&mut self, stats: &TxStats, softirq: &Softirq) -> bool {
-        let Some((handle, qpn)) = self
-            .suspended
-            .take_if(|_| self.queue.segmentable().is_some())
-        else {
+        let Some((handle, qpn)) = self.suspended.take_if(|_| self.queue.can_segment()) else {
             return false;
         };
         self.stage_segments(

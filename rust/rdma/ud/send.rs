@@ -5,8 +5,8 @@
 use core::{mem::MaybeUninit, ptr};
 use kernel::{prelude::*, sync::Arc};
 use netdev::{
-    page_pool::{Fragment, PagePool, Purpose},
-    skb::{DropReason, SkBuff},
+    page_pool::{PagePool, Purpose},
+    skb::DropReason,
     Softirq,
 };
 use sendring::{Position, Rate, Ring, Signal, Urgency};
@@ -17,16 +17,16 @@ use crate::{dma::Cells, AddressHandle};
 
 mod cursor;
 mod mappings;
-mod request;
+mod slot;
 mod stage;
 
 use cursor::Cursor;
 use mappings::Mappings;
-use request::Request;
+use slot::{Burden, Held, Slot};
 use stage::Outgoing;
 
-pub(super) use request::MAX_PARTS;
-pub use stage::{Checksum, Destination};
+pub(super) use slot::MAX_PARTS;
+pub use stage::{Checksum, Destination, Headers};
 
 /// Packets up to this size are copied and freed at once, which costs less than mapping them.
 const CELL_SIZE: usize = 256;
@@ -57,27 +57,6 @@ pub struct SendCounters {
     pub held_bytes: Counter,
 }
 
-/// A packet that the adapter reads.
-struct Held {
-    packet: SkBuff,
-    /// How many of the queue's mappings are its.
-    mappings: u8,
-}
-
-/// What a request in flight holds.
-#[derive(Default)]
-struct Send {
-    /// The packet that ends with this request.
-    held: Option<Held>,
-    /// The copy that it sends, unless that is in its cell.
-    buffer: Option<Fragment>,
-    /// The handle that earlier requests used and this one does not. A run of sends to one
-    /// destination thus shares one reference.
-    previous_handle: Option<Arc<AddressHandle>>,
-    urgency: Urgency,
-    is_marker: bool,
-}
-
 /// The send queue of a started [`QueuePair`].
 ///
 /// # Invariants
@@ -88,9 +67,10 @@ struct Send {
 /// - `mappings` are those of the held packets, in the same order.
 /// - `cursor` is in the packet of `outgoing`, while there is one.
 /// - The requests from `unposted` to the ring's head have not been given to the adapter.
+/// - Each slot is chained to the next, except during a post. Its cell is one of `cells`.
 pub struct SendQueue {
-    ring: Ring<KVVec<Option<Send>>>,
-    requests: KVVec<Request>,
+    ring: Ring,
+    slots: KVVec<Slot>,
     cells: Cells<CELL_SIZE>,
     buffers: PagePool,
     mappings: Mappings,
@@ -114,21 +94,26 @@ impl SendQueue {
         pair: &Arc<QueuePair>,
         generation: Generation,
         settings: &Settings,
-    ) -> Result<Self> {
+    ) -> Result<KBox<Self>> {
         if !Arc::ptr_eq(settings.loopback.domain(), &pair.domain) {
             return Err(EXDEV);
         }
         let size = pair.capacity.max_send_wr as usize;
+        let cells = Cells::new(&pair.domain.device, size)?;
         let mut slots = KVVec::with_capacity(size, GFP_KERNEL)?;
-        let mut requests = KVVec::with_capacity(size, GFP_KERNEL)?;
-        for _ in 0..size {
-            slots.push_within_capacity(None)?;
-            requests.push_within_capacity(Request::new(pair.domain.local_key(), settings.qkey))?;
+        for index in 0..size {
+            let cell = cells.get(index).ok_or(EINVAL)?;
+            slots.push_within_capacity(Slot::new(cell, pair.domain.local_key(), settings.qkey))?;
         }
-        Ok(Self {
-            ring: Ring::new(slots, settings.rate, 0).ok_or(EINVAL)?,
-            requests,
-            cells: Cells::new(&pair.domain.device, size)?,
+        let mut next = slots.first_mut().ok_or(EINVAL)?.as_raw();
+        for slot in slots.iter_mut().rev() {
+            slot.work.wr.next = next;
+            next = slot.as_raw();
+        }
+        let this = Self {
+            ring: Ring::new(pair.capacity.max_send_wr, settings.rate, 0).ok_or(EINVAL)?,
+            slots,
+            cells,
             buffers: PagePool::new(
                 settings.mtu,
                 size,
@@ -146,7 +131,8 @@ impl SendQueue {
             generation,
             loopback: settings.loopback.clone(),
             pair: pair.clone(),
-        })
+        };
+        Ok(KBox::new(this, GFP_KERNEL)?)
     }
 
     /// Its queue pair.
@@ -200,69 +186,90 @@ impl SendQueue {
         self.awaited > 0 || self.ring.is_stopped()
     }
 
-    /// Completes the request at the head of the ring, which is not stopped, and takes it in.
-    #[inline(always)]
-    fn push(&mut self, mut send: Send, to: Destination<'_>) {
-        if !self
-            .handle
-            .as_ref()
-            .is_some_and(|current| Arc::ptr_eq(current, to.handle))
-        {
-            send.previous_handle = self.handle.replace(to.handle.clone());
-        }
-        let (urgency, is_marker) = (send.urgency, send.is_marker);
-        let ticket = match self.ring.push(send, urgency) {
-            Ok(ticket) => ticket,
-            // Callers have checked. Requests in flight may still need what it holds.
-            Err(send) => return core::mem::forget(send),
-        };
-        let signaled = ticket.signal != Signal::None;
-        if let Some(Request { work, .. }) = self.requests.get_mut(self.ring.index(ticket.position))
-        {
-            work.ah = to.handle.as_raw();
-            work.remote_qpn = to.qpn;
-            work.wr.__bindgen_anon_1.wr_id = self.generation.request_id(ticket.position);
-            work.wr.send_flags |= if signaled {
-                sys::IB_SEND_SIGNALED as c_int
-            } else {
-                0
-            };
-        }
-        self.awaited = self
-            .awaited
-            .wrapping_add((urgency == Urgency::Prompt).into());
+    /// The slot of the next request, if the ring has room for one.
+    #[inline]
+    fn head_slot(&mut self) -> Option<&mut Slot> {
+        let slot = self.slots.get_mut(self.ring.index(self.ring.head()))?;
+        (!self.ring.is_stopped()).then_some(slot)
+    }
 
-        if signaled {
-            let counters = &self.pair.send_counters;
-            counters.signaled.add(1);
-            if is_marker {
-                counters.markers.add(1);
-            } else if ticket.signal == Signal::Forced {
-                counters.forced_signals.add(1);
-            }
+    /// Sends the next request, and those after it, by `handle`.
+    #[inline]
+    fn use_handle(&mut self, handle: &Arc<AddressHandle>) -> Result<(), DropReason> {
+        match &self.handle {
+            Some(current) if Arc::ptr_eq(current, handle) => Ok(()),
+            _ => self.change_handle(handle).ok_or(DropReason::NotReady),
+        }
+    }
+
+    fn change_handle(&mut self, handle: &Arc<AddressHandle>) -> Option<()> {
+        if !Arc::ptr_eq(handle.domain(), &self.pair.domain) {
+            return None;
+        }
+        self.head_slot()?;
+        let previous = self.handle.replace(handle.clone());
+        // If the slot has one already, no request has used `previous`.
+        let kept = &mut self.head_slot()?.burden().previous_handle;
+        *kept = kept.take().or(previous);
+        Some(())
+    }
+
+    /// Takes in the request in the [head slot](Self::head_slot), by the handle in use.
+    #[inline(always)]
+    fn push(&mut self, to: Destination<'_>, urgency: Urgency) {
+        let Some(ticket) = self.ring.push(urgency) else {
+            return;
+        };
+        let Some(slot) = self.slots.get_mut(self.ring.index(ticket.position)) else {
+            return;
+        };
+        slot.work.ah = to.handle.as_raw();
+        slot.work.remote_qpn = to.qpn;
+        slot.work.wr.__bindgen_anon_1.wr_id = self.generation.request_id(ticket.position);
+        if ticket.signal == Signal::None {
+            return;
+        }
+
+        slot.work.wr.send_flags |= sys::IB_SEND_SIGNALED as c_int;
+        if urgency == Urgency::Prompt {
+            slot.burden().is_awaited = true;
+            self.awaited += 1;
+        }
+        let counters = &self.pair.send_counters;
+        counters.signaled.add(1);
+        if slot.burden.as_ref().is_some_and(|burden| burden.is_marker) {
+            counters.markers.add(1);
+        } else if ticket.signal == Signal::Forced {
+            counters.forced_signals.add(1);
         }
     }
 
     /// Posts what has been staged, as one chain. Returns whether any of it is signaled.
     #[inline]
     pub fn post(&mut self) -> bool {
-        let count = self.ring.head().wrapping_sub(self.unposted);
+        let head = self.ring.head();
+        let count = head.wrapping_sub(self.unposted);
         if count == 0 || self.refused {
             return false;
         }
-        let mut chain = ptr::null_mut();
-        for offset in (0..count).rev() {
-            let index = self.ring.index(self.unposted.wrapping_add(offset));
-            if let Some(request) = self.requests.get_mut(index) {
-                chain = request.link(chain);
-            }
-        }
-        self.unposted = self.ring.head();
+        let ends = [self.unposted, head.wrapping_sub(1)];
+        let [first, last] =
+            ends.map(|end| self.slots.as_mut_ptr().wrapping_add(self.ring.index(end)));
+        self.unposted = head;
 
-        let mut first_refused = ptr::null();
-        // SAFETY: By the invariants, the ring holds the data and the handle of each request until
-        // a completion or a reset. The ring is no larger than the adapter's queue.
-        self.refused = unsafe { sys::ib_post_send(self.pair.raw, chain, &mut first_refused) } != 0;
+        // SAFETY: There is a slot for each index. By the invariants, the data and the handle of
+        // each request are held until a completion or a reset. The ring is no larger than the
+        // adapter's queue.
+        self.refused = unsafe {
+            let next = ptr::replace(&raw mut (*last).work.wr.next, ptr::null_mut());
+            let status = sys::ib_post_send(
+                self.pair.raw,
+                (&raw const (*first).work).cast(),
+                &mut ptr::null(),
+            );
+            (*last).work.wr.next = next;
+            status != 0
+        };
 
         let counters = &self.pair.send_counters;
         counters.posted.add(count as usize);
@@ -271,25 +278,24 @@ impl SendQueue {
         self.ring.gap() < count
     }
 
-    /// Adds an empty, signaled datagram to this queue pair itself. The ring is not stopped.
-    fn push_marker(&mut self, held: Option<Held>) {
-        if let Some(request) = self.requests.get_mut(self.ring.index(self.ring.head())) {
-            request.clear(0);
-        }
-        let marker = Send {
-            held,
-            urgency: Urgency::Prompt,
-            is_marker: true,
-            ..Default::default()
-        };
+    /// Adds an empty, signaled datagram to this queue pair itself, which ends the packet that is
+    /// being segmented, if any.
+    fn push_marker(&mut self) -> Option<()> {
         let (handle, qpn) = (&self.loopback.clone(), self.pair.number());
-        self.push(marker, Destination { handle, qpn });
+        self.head_slot()?;
+        self.use_handle(handle).ok()?;
+        let held = self.outgoing.take().map(|outgoing| outgoing.held);
+        let slot = self.head_slot()?;
+        slot.clear(0);
+        (slot.burden().held, slot.burden().is_marker) = (held, true);
+        self.push(Destination { handle, qpn }, Urgency::Prompt);
+        Some(())
     }
 
     /// Makes sure that a completion will cover every request, if need be by posting a marker.
     pub fn close_gap(&mut self) {
         if self.ring.gap() > 0 && !self.refused {
-            self.push_marker(None);
+            self.push_marker();
         }
         self.post();
     }
@@ -305,10 +311,11 @@ impl SendQueue {
                 if let Some((position, succeeded)) = unsafe { self.generation.outcome(completion) }
                 {
                     self.failed |= !succeeded;
+                    let retired = self.ring.complete(position);
                     // A request that fails always completes, so those before this one were sent.
-                    let was_sent = |retired| succeeded || retired != position;
-                    // SAFETY: The queue executes in order, and this request has completed.
-                    unsafe { self.retire(position, was_sent, softirq) };
+                    let sent = retired.len().saturating_sub((!succeeded).into());
+                    // SAFETY: The queue executes in order, and the last of these has completed.
+                    unsafe { self.free(retired, sent, softirq) };
                 }
             }
             if completions.len() < POLL_BATCH {
@@ -317,42 +324,57 @@ impl SendQueue {
         }
     }
 
+    /// Frees what requests hold, of which the first `sent` were sent.
+    ///
     /// # Safety
     ///
-    /// The adapter must have finished with the requests up to and including `last`.
+    /// They must be the oldest in flight, and the adapter must have finished with them.
     #[inline]
-    unsafe fn retire(
+    unsafe fn free(
         &mut self,
-        last: Position,
-        was_sent: impl Fn(Position) -> bool,
+        retired: impl ExactSizeIterator<Item = Position>,
+        sent: usize,
         softirq: &Softirq,
     ) {
+        let mut errors = retired.len().saturating_sub(sent);
+        for (count, position) in retired.enumerate() {
+            let Some(slot) = self.slots.get_mut(self.ring.index(position)) else {
+                continue;
+            };
+            if slot.burden.is_some() {
+                let burden = slot.burden.take().unwrap_or_default();
+                errors = errors.saturating_sub((count >= sent && burden.is_marker).into());
+                // SAFETY: By the caller's guarantees.
+                unsafe { self.release(burden, count < sent, softirq) };
+            }
+        }
         let counters = &self.pair.send_counters;
-        self.ring.complete(last, |position, send| {
-            let sent = was_sent(position);
-            self.awaited = self
-                .awaited
-                .wrapping_sub((send.urgency == Urgency::Prompt).into());
-            if !sent && !send.is_marker {
-                counters.errors.add(1);
-            }
-            if let Some(buffer) = &send.buffer {
-                counters.held_bytes.sub(buffer.size());
-            }
-            if let Some(Held { packet, mappings }) = send.held {
-                // SAFETY: This was the last request to read the packet.
-                unsafe { self.mappings.release(mappings) };
-                counters.held_bytes.sub(packet.true_size());
-                if sent && !send.is_marker {
-                    packet.consume(softirq);
-                } else {
-                    packet.discard(DropReason::NotReady);
-                }
-            }
-        });
+        counters.errors.add(errors);
         counters.in_flight.set(self.ring.in_flight().into());
         if self.ring.in_flight() == 0 {
             self.handle = None;
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The adapter must have finished with this request and all before it, which have been freed.
+    #[inline]
+    unsafe fn release(&mut self, burden: Burden, was_sent: bool, softirq: &Softirq) {
+        let held_bytes = &self.pair.send_counters.held_bytes;
+        self.awaited = self.awaited.wrapping_sub(burden.is_awaited.into());
+        if let Some(buffer) = &burden.buffer {
+            held_bytes.sub(buffer.size());
+        }
+        if let Some(Held { packet, mappings }) = burden.held {
+            // SAFETY: This was the last request to read the packet.
+            unsafe { self.mappings.release(mappings) };
+            held_bytes.sub(packet.true_size());
+            if was_sent && !burden.is_marker {
+                packet.consume(softirq);
+            } else {
+                packet.discard(DropReason::NotReady);
+            }
         }
     }
 
@@ -368,20 +390,19 @@ impl SendQueue {
     ///
     /// The queue pair must have been reset since the last post.
     pub(super) unsafe fn reclaim(&mut self) {
-        Softirq::with(|softirq| loop {
-            let last = self.ring.head().wrapping_sub(1);
-            // SAFETY: By the caller's guarantee.
-            unsafe { self.retire(last, |_| false, softirq) };
-            let Some(Outgoing { held, .. }) = self.outgoing.take() else {
-                break;
-            };
-            // The rest of a packet, as one request that is never posted.
-            let _ = self.ring.push(
-                Send {
-                    held: Some(held),
+        let retired = self.ring.abandon();
+        let held = self.outgoing.take().map(|outgoing| outgoing.held);
+        self.pair.send_counters.errors.add(held.is_some().into());
+        // SAFETY: By the caller's guarantee. The packet that was being segmented is the newest.
+        Softirq::with(|softirq| unsafe {
+            self.free(retired, 0, softirq);
+            self.release(
+                Burden {
+                    held,
                     ..Default::default()
                 },
-                Urgency::Lazy,
+                false,
+                softirq,
             );
         });
     }
@@ -389,12 +410,13 @@ impl SendQueue {
 
 impl Drop for SendQueue {
     fn drop(&mut self) {
-        // Address handles are let go: they are no memory that the adapter could corrupt or expose.
-        let leaked = self
-            .ring
-            .abandon(|_, send| core::mem::forget((send.held, send.buffer)));
         core::mem::forget(self.outgoing.take());
+        let leaked = self.ring.in_flight();
         if leaked > 0 {
+            // Address handles are let go: they are no memory that the adapter could expose.
+            for burden in self.slots.iter_mut().filter_map(|slot| slot.burden.take()) {
+                core::mem::forget((burden.held, burden.buffer));
+            }
             self.cells.leak();
             self.buffers.leak();
             self.pair.send_counters.in_flight.set(0);

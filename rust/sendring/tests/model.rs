@@ -52,7 +52,8 @@ impl Adapter {
 
 /// Requests are numbered in order of sending, so each must be retired as the next number.
 struct World {
-    ring: Ring<Vec<Option<u64>>>,
+    ring: Ring,
+    table: Vec<Option<u64>>,
     adapter: Adapter,
     rate: u32,
     sent: u64,
@@ -64,7 +65,8 @@ impl World {
     fn new(size: u32, rate: i64, first: Position) -> Self {
         let rate = Rate::new(rate, size);
         Self {
-            ring: Ring::new(vec![None; size as usize], rate, first).unwrap(),
+            ring: Ring::new(size, rate, first).unwrap(),
+            table: vec![None; size as usize],
             adapter: Adapter::default(),
             rate: rate.get(),
             sent: 0,
@@ -75,10 +77,12 @@ impl World {
 
     fn send(&mut self, urgency: Urgency) {
         let size = self.ring.size() as usize;
-        let Ok(ticket) = self.ring.push(self.sent, urgency) else {
+        let Some(ticket) = self.ring.push(urgency) else {
             assert!(self.adapter.slots.len() > size / 2, "lost wake-up");
             return;
         };
+        let slot = &mut self.table[self.ring.index(ticket.position)];
+        assert_eq!(slot.replace(self.sent), None, "slot in use");
         self.sent += 1;
         self.since_signal += 1;
         self.adapter.slots.push_back(ticket);
@@ -102,10 +106,19 @@ impl World {
             return;
         };
         let was_stopped = self.ring.is_stopped();
-        let count = self.ring.complete(position, in_order(&mut self.retired));
-        assert_eq!(count as usize, freed);
+        let retired = self.ring.complete(position);
+        assert_eq!(retired.len(), freed);
+        self.free(retired);
         let above_half = self.adapter.slots.len() > self.ring.size() as usize / 2;
         assert_eq!(self.ring.is_stopped(), was_stopped && above_half);
+    }
+
+    fn free(&mut self, retired: impl Iterator<Item = Position>) {
+        for position in retired {
+            let request = self.table[self.ring.index(position)].take();
+            assert_eq!(request, Some(self.retired), "retired twice or out of order");
+            self.retired += 1;
+        }
     }
 
     fn step(&mut self, step: Step) {
@@ -117,7 +130,8 @@ impl World {
             Step::Reset => {
                 self.adapter = Adapter::default();
                 self.since_signal = 0;
-                self.ring.abandon(in_order(&mut self.retired));
+                let retired = self.ring.abandon();
+                self.free(retired);
             }
             Step::SetRate(wanted) => {
                 let rate = Rate::new(wanted, self.ring.size());
@@ -127,7 +141,7 @@ impl World {
             Step::StrayCompletion(position) => {
                 let position = self.ring.head().wrapping_add(position);
                 if self.adapter.slots.iter().all(|s| s.position != position) {
-                    self.ring.complete(position, |_, _| panic!("freed early"));
+                    assert_eq!(self.ring.complete(position).len(), 0, "freed early");
                 }
             }
         }
@@ -148,13 +162,6 @@ impl World {
         self.step(Step::Poll(self.ring.size()));
         assert_eq!(self.retired, self.sent);
         assert!(!self.ring.is_stopped());
-    }
-}
-
-fn in_order(next: &mut u64) -> impl FnMut(Position, u64) + '_ {
-    |_, request| {
-        assert_eq!(request, *next, "retired twice or out of order");
-        *next += 1;
     }
 }
 

@@ -29,6 +29,16 @@ impl Piece {
         let dma = cpu.expose_provenance() as u64;
         Self { cpu, dma, len }
     }
+
+    /// `len` is at most `self.len`.
+    #[inline]
+    fn split_off_front(&mut self, len: usize) -> Self {
+        let front = Self { len, ..*self };
+        self.cpu = self.cpu.wrapping_add(len);
+        self.dma = self.dma.wrapping_add(len as u64);
+        self.len = self.len.wrapping_sub(len);
+        front
+    }
 }
 
 impl Cursor {
@@ -65,6 +75,17 @@ impl Cursor {
         self.remaining
     }
 
+    /// Moves on by `len` bytes and returns them, if they are contiguous and more follow there.
+    #[inline]
+    pub(super) fn take_contiguous(&mut self, len: usize) -> Option<Piece> {
+        let piece = self
+            .pieces
+            .get_mut(self.index)
+            .filter(|piece| piece.len > len)?;
+        self.remaining = self.remaining.wrapping_sub(len);
+        Some(piece.split_off_front(len))
+    }
+
     /// Whether the next `len` bytes, which must remain, lie in at most `limit` pieces.
     #[inline]
     pub(super) fn fits(&self, len: usize, limit: usize) -> bool {
@@ -88,16 +109,7 @@ impl Cursor {
                 return;
             };
             let taken = piece.len.min(len - done);
-            visit(
-                Piece {
-                    len: taken,
-                    ..*piece
-                },
-                done,
-            );
-            piece.cpu = piece.cpu.wrapping_add(taken);
-            piece.dma = piece.dma.wrapping_add(taken as u64);
-            piece.len -= taken;
+            visit(piece.split_off_front(taken), done);
             self.index += usize::from(piece.len == 0);
             done += taken;
         }

@@ -6,6 +6,7 @@
 //! in segments, each behind a header in the cell. What the adapter cannot gather, or its owner may
 //! yet change, is copied to a buffer.
 
+use core::num::NonZeroU16;
 use kernel::{prelude::*, sync::Arc};
 use netdev::{
     checksum::Sum,
@@ -14,7 +15,7 @@ use netdev::{
 };
 use sendring::Urgency;
 
-use super::{Held, Send, SendQueue, CELL_SIZE};
+use super::{cursor::Piece, Held, SendQueue, CELL_SIZE};
 use crate::AddressHandle;
 
 /// Where a datagram goes.
@@ -33,6 +34,16 @@ pub enum Checksum {
     Software,
     /// The adapter, which can for TCP and UDP directly in IPv4.
     Adapter,
+}
+
+/// Makes the headers of the segments of a packet, in order.
+pub trait Headers {
+    /// The length of each.
+    fn header_len(&self) -> u8;
+
+    /// The header of the next segment, which has `len` bytes of payload. `sum` is theirs, unless
+    /// the adapter computes checksums.
+    fn next(&mut self, len: u16, is_last: bool, sum: Option<Sum>) -> &[u8];
 }
 
 /// The packet that the cursor is in.
@@ -69,7 +80,7 @@ impl SendQueue {
         checksum: Checksum,
         softirq: &Softirq,
     ) -> Result<(), DropReason> {
-        if self.is_stopped() || !self.accepts(to) {
+        if self.is_stopped() || self.use_handle(to.handle).is_err() {
             return refuse(packet, DropReason::NotReady);
         }
         if packet.len() <= CELL_SIZE {
@@ -77,7 +88,7 @@ impl SendQueue {
                 return refuse(packet, DropReason::Truncated);
             }
             packet.consume(softirq);
-            self.push(Send::default(), to);
+            self.push(to, Urgency::Lazy);
             return Ok(());
         }
         if checksum == Checksum::Software && packet.complete_checksum().is_err() {
@@ -88,16 +99,12 @@ impl SendQueue {
         self.stage_next::<false>(to, 0, len, softirq, |_| &[])
     }
 
-    #[inline]
-    fn accepts(&self, to: Destination<'_>) -> bool {
-        Arc::ptr_eq(to.handle.domain(), &self.pair.domain)
-    }
-
-    /// Fills in the request at the ring's head, which is free.
+    /// Fills in the head slot.
     #[inline]
     fn copy_to_cell(&mut self, packet: &SkBuff, checksum: Checksum) -> Option<()> {
-        let index = self.ring.index(self.ring.head());
-        let (request, cell) = (self.requests.get_mut(index)?, self.cells.get(index)?);
+        let inline_len = self.pair.capacity.max_inline_data as usize;
+        let request = self.head_slot()?;
+        let cell = request.cell;
         // SAFETY: The cell was zeroed, is ours while no request uses it, and the adapter never
         // writes it.
         let room = unsafe { cell.cpu.cast::<[u8; CELL_SIZE]>().as_mut() };
@@ -109,7 +116,7 @@ impl SendQueue {
             *covered.get_mut(wanted.offset..)?.first_chunk_mut()? = value.to_be_bytes();
         }
 
-        if copy.len() <= self.pair.capacity.max_inline_data as usize {
+        if copy.len() <= inline_len {
             // The provider copies it into the request, from the CPU's address.
             request.clear(checksum.flags() | sys::IB_SEND_INLINE);
             request.add(cell.cpu.as_ptr().expose_provenance() as u64, copy.len());
@@ -120,7 +127,7 @@ impl SendQueue {
         Some(())
     }
 
-    /// Takes in a packet to be sent by [`Self::stage_segment`], less its first `skip` bytes. Until
+    /// Takes in a packet to be sent by [`Self::stage_segments`], less its first `skip` bytes. Until
     /// the last of it is staged, the queue takes no other. On failure it is dropped.
     #[inline]
     pub fn begin_segments(
@@ -169,36 +176,68 @@ impl SendQueue {
         });
     }
 
-    /// How many bytes of the packet that was begun are left, if one more segment can be staged now.
+    /// Whether [`Self::stage_segments`] would stage any.
     #[inline]
-    pub fn segmentable(&self) -> Option<usize> {
-        let can_go_on = self.outgoing.is_some() && !self.ring.is_stopped() && !self.has_failed();
-        can_go_on.then(|| self.cursor.remaining())
+    pub fn can_segment(&self) -> bool {
+        self.is_segmenting() && !self.ring.is_stopped() && !self.has_failed()
     }
 
-    /// Stages the next `len` bytes of the packet that was begun, behind a header of `header_len`.
-    ///
-    /// `header` makes that from the sum of the bytes, unless the adapter computes checksums. On
-    /// failure the rest of the packet is dropped.
+    /// Cuts segments of `len` bytes from the packet that was begun, until it ends or the ring is
+    /// full. On failure the rest of the packet is dropped.
     #[inline]
-    pub fn stage_segment<'h>(
+    pub fn stage_segments(
         &mut self,
         to: Destination<'_>,
-        header_len: u8,
-        len: usize,
+        len: NonZeroU16,
+        headers: &mut impl Headers,
         softirq: &Softirq,
-        header: impl FnOnce(Option<Sum>) -> &'h [u8],
     ) -> Result<(), DropReason> {
-        if self.segmentable().is_none() {
-            return Err(DropReason::NotReady);
+        if !self.can_segment() {
+            return Ok(());
         }
-        if !self.accepts(to) {
-            return self.abandon_outgoing(DropReason::NotReady);
+        self.use_handle(to.handle)
+            .inspect_err(|_| self.abandon_outgoing())?;
+        let (header_len, full_len) = (headers.header_len(), usize::from(len.get()));
+        while !self.ring.is_stopped() {
+            let Some(&Outgoing {
+                is_lent, checksum, ..
+            }) = self.outgoing.as_ref()
+            else {
+                break;
+            };
+            // Most segments lie within a page, and are not the last.
+            if let Some(piece) = is_lent
+                .then(|| self.cursor.take_contiguous(full_len))
+                .flatten()
+            {
+                let slot = self.head_slot().ok_or(DropReason::NotReady)?;
+                slot.clear(checksum.flags());
+                slot.add(slot.cell.dma, header_len.into());
+                slot.add(piece.dma, piece.len);
+                // SAFETY: `outgoing` holds the packet that the piece is of, and a cell has room
+                // for any header.
+                unsafe {
+                    let sum = (checksum == Checksum::Software).then(|| piece.sum());
+                    write_header(
+                        slot.cell.cpu.as_ptr(),
+                        header_len,
+                        headers.next(len.get(), false, sum),
+                    );
+                }
+                self.push(to, Urgency::Lazy);
+            } else {
+                let len = full_len.min(self.cursor.remaining());
+                let is_last = len == self.cursor.remaining();
+                self.stage_next::<true>(to, header_len, len, softirq, |sum| {
+                    headers.next(len as u16, is_last, sum)
+                })?;
+            }
         }
-        self.stage_next::<true>(to, header_len, len, softirq, header)
+        Ok(())
     }
 
-    #[inline(always)]
+    /// Stages the next `len` bytes of `outgoing` in the head slot, behind a header.
+    #[inline(never)]
     fn stage_next<'h, const IS_SEGMENT: bool>(
         &mut self,
         to: Destination<'_>,
@@ -207,64 +246,55 @@ impl SendQueue {
         softirq: &Softirq,
         header: impl FnOnce(Option<Sum>) -> &'h [u8],
     ) -> Result<(), DropReason> {
-        const_assert!(CELL_SIZE >= u8::MAX as usize);
-        let (header_len, len) = (usize::from(header_len), len.min(self.cursor.remaining()));
         let index = self.ring.index(self.ring.head());
-        let (Some(outgoing), Some(request), Some(cell)) = (
-            &self.outgoing,
-            self.requests.get_mut(index),
-            self.cells.get(index),
-        ) else {
+        let (Some(outgoing), Some(slot)) = (&self.outgoing, self.slots.get_mut(index)) else {
             return Err(DropReason::NotReady);
         };
-        let (is_lent, needs_sum) = (
-            outgoing.is_lent,
-            IS_SEGMENT && outgoing.checksum == Checksum::Software,
-        );
-        let write_header = |to: *mut u8, sum: Sum| {
-            let header = header(needs_sum.then_some(sum));
-            // SAFETY: Both callers below have room for `header_len` bytes.
-            unsafe { to.copy_from_nonoverlapping(header.as_ptr(), header.len().min(header_len)) };
-        };
-        request.clear(outgoing.checksum.flags());
+        let is_lent = outgoing.is_lent;
+        let needs_sum = IS_SEGMENT && outgoing.checksum == Checksum::Software;
+        let held_bytes = &self.pair.send_counters.held_bytes;
+        slot.clear(outgoing.checksum.flags());
 
-        let mut send = Send::default();
         let parts = (self.pair.capacity.max_send_sge as usize).saturating_sub(IS_SEGMENT.into());
         if is_lent && self.cursor.fits(len, parts) {
             let mut sum = Sum::default();
-            request.add(cell.dma, header_len);
+            slot.add(slot.cell.dma, header_len.into());
             self.cursor.advance(len, |piece, offset| {
-                request.add(piece.dma, piece.len);
+                slot.add(piece.dma, piece.len);
                 if needs_sum {
                     // SAFETY: `outgoing` holds the packet that the piece is of.
-                    sum += unsafe { Sum::of_raw(piece.cpu, piece.len) }.at(offset);
+                    sum += unsafe { piece.sum() }.at(offset);
                 }
             });
-            write_header(cell.cpu.as_ptr(), sum);
+            // SAFETY: A cell has room for any header.
+            unsafe {
+                write_header(
+                    slot.cell.cpu.as_ptr(),
+                    header_len,
+                    header(needs_sum.then_some(sum)),
+                )
+            };
         } else {
-            let total = header_len + len;
-            let Some(buffer) = self
-                .buffers
-                .try_allocate(softirq)
-                .filter(|buffer| buffer.size() >= total)
-            else {
-                return self.abandon_outgoing(DropReason::NoMemory);
+            let total = usize::from(header_len) + len;
+            let buffer = self.buffers.try_allocate(softirq);
+            let Some(buffer) = buffer.filter(|buffer| buffer.size() >= total) else {
+                self.abandon_outgoing();
+                return Err(DropReason::NoMemory);
             };
             let start = buffer.address();
             // SAFETY: The buffer is ours and long enough, and `outgoing` holds the packet.
-            let sum = unsafe {
-                let data = start.add(header_len);
+            unsafe {
+                let data = start.add(header_len.into());
                 self.cursor.advance(len, |piece, offset| {
                     data.add(offset)
                         .copy_from_nonoverlapping(piece.cpu, piece.len)
                 });
-                if needs_sum {
-                    Sum::of_raw(data, len)
-                } else {
-                    Sum::default()
-                }
-            };
-            write_header(start, sum);
+                write_header(
+                    start,
+                    header_len,
+                    header(needs_sum.then(|| Sum::of_raw(data, len))),
+                );
+            }
 
             let mut address = start.expose_provenance() as u64;
             if self.mappings.are_needed() {
@@ -280,35 +310,52 @@ impl SendQueue {
                     )
                 };
             }
-            request.add(address, total);
-            self.pair.send_counters.held_bytes.add(buffer.size());
-            send.buffer = Some(buffer);
+            slot.add(address, total);
+            held_bytes.add(buffer.size());
+            slot.burden().buffer = Some(buffer);
         }
 
+        let mut urgency = Urgency::Lazy;
         if let Some(Outgoing { held, .. }) = self.outgoing.take_if(|_| self.cursor.remaining() == 0)
         {
-            if !is_lent {
-                self.pair
-                    .send_counters
-                    .held_bytes
-                    .sub(held.packet.true_size());
-                held.packet.consume(softirq);
-            } else {
+            if is_lent {
                 if held.packet.is_zerocopy() {
-                    send.urgency = Urgency::Prompt;
+                    urgency = Urgency::Prompt;
                 }
-                send.held = Some(held);
+                slot.burden().held = Some(held);
+            } else {
+                held_bytes.sub(held.packet.true_size());
+                held.packet.consume(softirq);
             }
         }
-        self.push(send, to);
+        self.push(to, urgency);
         Ok(())
     }
 
     /// Earlier segments may be reading the packet, so a marker carries it to its end.
     #[cold]
-    fn abandon_outgoing(&mut self, reason: DropReason) -> Result<(), DropReason> {
-        let held = self.outgoing.take().map(|outgoing| outgoing.held);
-        self.push_marker(held);
-        Err(reason)
+    fn abandon_outgoing(&mut self) {
+        self.push_marker();
+    }
+}
+
+/// # Safety
+///
+/// `to` must be valid for writes of `room` bytes.
+#[inline]
+unsafe fn write_header(to: *mut u8, room: u8, header: &[u8]) {
+    const_assert!(CELL_SIZE >= u8::MAX as usize);
+    // SAFETY: By the caller's guarantee.
+    unsafe { to.copy_from_nonoverlapping(header.as_ptr(), header.len().min(room.into())) }
+}
+
+impl Piece {
+    /// # Safety
+    ///
+    /// Its packet must be alive.
+    #[inline]
+    unsafe fn sum(&self) -> Sum {
+        // SAFETY: By the caller's guarantee.
+        unsafe { Sum::of_raw(self.cpu, self.len) }
     }
 }
