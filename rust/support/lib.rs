@@ -3,6 +3,7 @@
 //! General facilities that the `kernel` crate lacks.
 
 mod counter;
+pub mod debugfs;
 pub mod param;
 pub mod timer;
 pub mod work;
