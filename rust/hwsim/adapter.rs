@@ -21,8 +21,8 @@ use kernel::{
     },
 };
 use provider::{
-    Activity, Attributes, Change, Description, Gid, Mad, PortAttributes, Provider, Queues, Service,
-    State,
+    Activity, Attributes, Change, Description, Gid, Mad, Observer, PortAttributes, Provider,
+    Queues, Service, State,
 };
 
 pub(crate) struct Adapter {
@@ -229,14 +229,17 @@ impl Provider for Adapter {
             self.fabric.ring(qp);
         }
     }
+}
 
-    #[inline]
+impl Observer for Adapter {
     fn observe(&self, activity: Activity) {
         let counters = &self.panel.counters;
         match activity {
             Activity::Poll => counters.count(Event::Poll),
             Activity::EmptyPoll => counters.count(Event::EmptyPoll),
             Activity::Arm => counters.count(Event::Arm),
+            Activity::LateInterrupt => counters.count(Event::Interrupt),
+            Activity::TimerExpired(spent) => self.fabric.account_timer(spent),
             Activity::AhCreated => counters.count(Event::AhCreated),
             Activity::AhDestroyed => counters.count(Event::AhDestroyed),
         }

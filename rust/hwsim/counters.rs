@@ -19,6 +19,8 @@ macro_rules! events {
 events! {
     Doorbell "doorbells",
     SendRequest "send_requests",
+    Inline "send_inline",
+    Checksummed "send_checksummed",
     SendCompletion "send_completions",
     ReceivePost "recv_posts",
     ReceiveRequest "recv_requests",
@@ -65,8 +67,17 @@ impl Counters {
         self.add(event, 1);
     }
 
-    pub(crate) fn show(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut lines = NAMES.iter().zip(&self.0);
-        lines.try_for_each(|(name, value)| writeln!(out, "{name} {}", value.load(Relaxed)))
+    /// Prints the sums of `all`.
+    pub(crate) fn show<'a>(
+        all: impl Iterator<Item = &'a Self> + Clone,
+        out: &mut fmt::Formatter<'_>,
+    ) -> fmt::Result {
+        NAMES.iter().enumerate().try_for_each(|(index, name)| {
+            let values = all.clone().filter_map(|counters| counters.0.get(index));
+            let sum = values
+                .map(|value| value.load(Relaxed))
+                .fold(0, usize::wrapping_add);
+            writeln!(out, "{name} {sum}")
+        })
     }
 }

@@ -3,13 +3,13 @@
 //! The files under `/sys/kernel/debug/ib_hwsim`.
 
 use crate::{
+    counters::Counters,
     engine::Fabric,
     faults::{Faults, Trigger},
     node::Node,
     slot::Slot,
 };
 use kernel::{
-    debugfs::{Dir, File, Reader, Scope, Writer},
     fmt,
     list::List,
     prelude::*,
@@ -17,6 +17,7 @@ use kernel::{
     time::Delta,
     uaccess::UserSliceReader,
 };
+use support::debugfs::{Directory, File};
 
 #[derive(Clone, Copy)]
 enum Kind {
@@ -135,8 +136,10 @@ impl Knob {
     }
 }
 
-impl Reader for Knob {
-    fn read_from_slice(&self, input: &mut UserSliceReader) -> Result {
+impl File for Knob {
+    const WRITABLE: bool = true;
+
+    fn store(&self, input: &mut UserSliceReader) -> Result {
         let mut buffer = [0; 64];
         let mut result = None;
         if let Some(text) = buffer.get_mut(..input.len()) {
@@ -156,10 +159,8 @@ impl Reader for Knob {
             Err(EINVAL)
         })
     }
-}
 
-impl Writer for Knob {
-    fn write(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+    fn show(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let adapter = &self.slot.adapter;
         let (faults, now) = (&adapter.panel.faults, adapter.fabric.now());
         let shown = adapter.with_node(|node| match self.kind {
@@ -182,7 +183,7 @@ impl Writer for Knob {
 }
 
 fn show_counters(slot: &Arc<Slot>, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-    slot.adapter.panel.counters.show(out)
+    Counters::show([&slot.adapter.panel.counters].into_iter(), out)
 }
 
 fn show_qps(slot: &Arc<Slot>, out: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -208,40 +209,35 @@ fn show_qps(slot: &Arc<Slot>, out: &mut fmt::Formatter<'_>) -> fmt::Result {
     shown.unwrap_or(Err(fmt::Error))
 }
 
-fn show_time(fabric: &Arc<Fabric>, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-    fabric.show_time(out)
-}
+/// A read-only file: something to show, and the function that does.
+struct View<T>(T, fn(&T, &mut fmt::Formatter<'_>) -> fmt::Result);
 
-type AdapterFiles = Scope<(Arc<Slot>, [Knob; KNOBS.len()])>;
-
-pub(crate) struct Files {
-    _time: Pin<KBox<File<Arc<Fabric>>>>,
-    _adapters: KVec<Pin<KBox<AdapterFiles>>>,
-}
-
-impl Files {
-    pub(crate) fn new(fabric: &Arc<Fabric>, slots: &[Arc<Slot>]) -> Result<Self> {
-        let root = Dir::new(c"ib_hwsim");
-        let mut adapters = KVec::new();
-        for slot in slots {
-            let knobs = KNOBS.map(|(name, kind)| Knob {
-                slot: slot.clone(),
-                name,
-                kind,
-            });
-            let files = root.scope((slot.clone(), knobs), &slot.name, |(slot, knobs), dir| {
-                dir.read_callback_file(c"counters", slot, &show_counters);
-                dir.read_callback_file(c"qps", slot, &show_qps);
-                knobs
-                    .iter()
-                    .for_each(|knob| dir.read_write_file(knob.name, knob));
-            });
-            adapters.push(KBox::pin_init(files, GFP_KERNEL)?, GFP_KERNEL)?;
-        }
-        let time = root.read_callback_file(c"time", fabric.clone(), &show_time);
-        Ok(Self {
-            _time: KBox::pin_init(time, GFP_KERNEL)?,
-            _adapters: adapters,
-        })
+impl<T: Send + Sync + 'static> File for View<T> {
+    fn show(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.1(&self.0, out)
     }
+}
+
+pub(crate) fn create(fabric: &Arc<Fabric>, slots: &[Arc<Slot>]) -> Result<Directory> {
+    let (mut root, mut panels) = (Directory::new(c"ib_hwsim"), KVec::new());
+    for slot in slots {
+        panels.push(slot.adapter.panel.clone(), GFP_KERNEL)?;
+        root.add_directory(&slot.name, |mut files| {
+            files.add(c"counters", View(slot.clone(), show_counters))?;
+            files.add(c"qps", View(slot.clone(), show_qps))?;
+            KNOBS.into_iter().try_for_each(|(name, kind)| {
+                let slot = slot.clone();
+                files.add(name, Knob { slot, name, kind })
+            })
+        })?;
+    }
+    let totals = View(panels, |panels, out| {
+        Counters::show(panels.iter().map(|panel| &panel.counters), out)
+    });
+    root.files().add(c"counters", totals)?;
+    root.files().add(
+        c"time",
+        View(fabric.clone(), |fabric, out| fabric.show_time(out)),
+    )?;
+    Ok(root)
 }

@@ -23,7 +23,7 @@ use kernel::{
     time::{
         hrtimer::{
             ArcHrTimerHandle, HrTimer, HrTimerCallback, HrTimerCallbackContext, HrTimerPointer,
-            HrTimerRestart, RelativePinnedHardMode,
+            HrTimerRestart, RelativePinnedMode,
         },
         Delta, Instant, Monotonic,
     },
@@ -32,6 +32,8 @@ use support::timer::{Handler, Timer};
 
 /// After this long, a run leaves what remains for the next.
 const LONGEST_RUN: Delta = Delta::from_millis(20);
+/// Endless retries at shorter intervals would leave a slow CPU no time for anything else.
+const SHORTEST_WAIT: Delta = Delta::from_millis(2);
 /// How many requests of one queue pair are carried out between looks at the clock.
 const BURST: usize = 32;
 
@@ -80,7 +82,7 @@ pub(crate) struct Fabric {
 
 impl_has_hr_timer! {
     impl HasHrTimer<Self> for Fabric {
-        mode: RelativePinnedHardMode<Monotonic>,
+        mode: RelativePinnedMode<Monotonic>,
         field: self.timer,
     }
 }
@@ -175,7 +177,7 @@ impl Fabric {
         let mut schedule = self.schedule.lock();
         schedule.ready.push_all_back(&mut left);
         if let (Some(until), Some(timer)) = (alarm, &mut schedule.alarm) {
-            timer.start(until - start);
+            timer.start(SHORTEST_WAIT.max(until - start));
         }
         schedule.phase = match schedule.phase {
             Phase::Stopped => Phase::Stopped,
@@ -203,6 +205,12 @@ impl Fabric {
         (done && overhead > 0).then_some(overhead)
     }
 
+    /// Counts the expiry of one of the fabric's timers, whose handler took `spent`.
+    pub(crate) fn account_timer(&self, spent: Delta) {
+        self.busy.add(spent.as_nanos(), Relaxed);
+        self.runs.add(1, Relaxed);
+    }
+
     pub(crate) fn show_time(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (runs, overhead) = (self.runs.load(Relaxed), self.overhead.load(Relaxed));
         let time = self
@@ -226,8 +234,7 @@ impl HrTimerCallback for Fabric {
         let start = this.now();
         let pause = Fabric::run(&this, start);
         let end = this.now();
-        this.busy.add((end - start).as_nanos(), Relaxed);
-        this.runs.add(1, Relaxed);
+        this.account_timer(end - start);
         pause.map_or(HrTimerRestart::NoRestart, |pause| {
             timer.forward(this.epoch + end + pause, Delta::from_nanos(1));
             HrTimerRestart::Restart

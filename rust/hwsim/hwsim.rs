@@ -44,7 +44,7 @@ module! {
 
 /// The fields are dropped in order: consumers still need the engine while they let go.
 struct Hwsim {
-    _files: debugfs::Files,
+    _files: support::debugfs::Directory,
     _slots: KVec<Arc<Slot>>,
     _engine: Engine,
 }
@@ -61,7 +61,7 @@ impl kernel::Module for Hwsim {
             slots.push(slot, GFP_KERNEL)?;
         }
         Ok(Self {
-            _files: debugfs::Files::new(engine.fabric(), &slots)?,
+            _files: debugfs::create(engine.fabric(), &slots)?,
             _slots: slots,
             _engine: engine,
         })

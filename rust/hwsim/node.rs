@@ -11,8 +11,8 @@ use crate::{
 };
 use kernel::{list::List, prelude::*, rbtree::RBTree, sync::Arc, time::Delta};
 use provider::{
-    Arrival, Gid, PortEvent, PortEvents, QpEvent, Receiving, Report, Sending, Service, State,
-    Status,
+    Arrival, Gid, Operation, PortEvent, PortEvents, QpEvent, Receiving, Report, Sending, Service,
+    State, Status,
 };
 
 /// The part of an adapter that is used without locking the subnet.
@@ -156,6 +156,9 @@ impl Node {
         if result.is_ok() {
             self.count(qp, Event::Sent, 1);
             self.count(qp, Event::SentBytes, send.size());
+            self.count(qp, Event::Inline, send.is_inline().into());
+            let offloaded = matches!(send.operation(), Operation::Datagram(it) if it.checksum);
+            self.count(qp, Event::Checksummed, offloaded.into());
         }
         let on_error = match qp.queues.service() {
             Service::Reliable => State::Error,

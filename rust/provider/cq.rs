@@ -5,18 +5,26 @@
 use crate::{
     device::Device,
     interrupt::{self, Line, Target},
+    notify::{Notifier, Verdict},
     object::Object,
     ring::Ring,
-    Activity, Provider,
+    Activity, Observer, Provider,
 };
 use core::ptr::NonNull;
 use kernel::{
     error::from_result,
-    new_spinlock_irq,
+    impl_has_hr_timer, new_spinlock_irq,
     prelude::*,
     sync::{
         atomic::{Atomic, AtomicFlag, Relaxed},
-        Arc, SpinLockIrq,
+        Arc, ArcBorrow, SpinLockIrq,
+    },
+    time::{
+        hrtimer::{
+            ArcHrTimerHandle, HrTimer, HrTimerCallback, HrTimerCallbackContext, HrTimerPointer,
+            HrTimerRestart, RelativePinnedMode,
+        },
+        Delta, Instant, Monotonic,
     },
 };
 
@@ -73,25 +81,25 @@ pub(crate) struct Entry {
 // SAFETY: A queue pair and an atomic can be used from any thread.
 unsafe impl Send for Entry {}
 
-/// Which completion raises the next event.
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
-enum Armed {
-    No,
-    Solicited,
-    Any,
-}
-
 struct Inner {
     entries: Ring<Entry>,
-    armed: Armed,
+    notifier: Notifier,
     overrun: bool,
+    /// Whether the timer's handler is yet to look at `notifier`.
+    timing: bool,
+    /// Keeps the timer alive. Dropping it waits for the handler.
+    started: Option<ArcHrTimerHandle<Cq>>,
 }
 
 #[pin_data]
 pub(crate) struct Cq {
     #[pin]
     inner: SpinLockIrq<Inner>,
+    /// Ends the wait of a moderated event.
+    #[pin]
+    timer: HrTimer<Self>,
     line: Arc<Line>,
+    observer: Arc<dyn Observer>,
     /// Whether QP0 or QP1 completes here.
     pub(crate) management: AtomicFlag,
 }
@@ -106,7 +114,7 @@ impl Cq {
     /// What `entry` points to must stay live until `destroyed` has been set and [`Self::purge`]
     /// has then been called for its queue pair.
     pub(crate) unsafe fn push(
-        &self,
+        self: &Arc<Self>,
         entry: Entry,
         solicited: bool,
         destroyed: &AtomicFlag,
@@ -124,12 +132,20 @@ impl Cq {
             self.line.raise(sys::IB_EVENT_CQ_ERR);
             return Report::Lost;
         }
-        if inner.armed < if urgent { Armed::Solicited } else { Armed::Any } {
-            return Report::Queued;
+        match inner.notifier.note_completion(urgent) {
+            Verdict::Event => {
+                self.line.raise(interrupt::COMPLETION);
+                return Report::Interrupted;
+            }
+            Verdict::EventWithin(period) if !inner.timing => {
+                // A handler that has cleared `timing` takes no more locks, so this cannot deadlock.
+                inner.started = None;
+                inner.started = Some(self.clone().start(period));
+                inner.timing = true;
+            }
+            Verdict::EventWithin(_) | Verdict::Nothing => {}
         }
-        inner.armed = Armed::No;
-        self.line.raise(interrupt::COMPLETION);
-        Report::Interrupted
+        Report::Queued
     }
 
     /// Discards the completions of `qp`.
@@ -144,17 +160,49 @@ impl Cq {
         });
     }
 
-    /// # Safety
-    ///
-    /// `raw` must be a live completion queue of a `Registration<P>`.
     #[inline]
-    unsafe fn observe<P: Provider>(&self, raw: *mut sys::ib_cq, activity: Activity) {
+    fn observe(&self, activity: Activity) {
         if !self.management.load(Relaxed) {
-            // SAFETY: The caller guarantees the queue, and so its device.
-            unsafe { Device::<P>::from_raw((*raw).device) }
-                .provider
-                .observe(activity);
+            self.observer.observe(activity);
         }
+    }
+
+    fn interrupt_late(&self) {
+        self.line.raise(interrupt::COMPLETION);
+        self.observe(Activity::LateInterrupt);
+    }
+}
+
+impl_has_hr_timer! {
+    impl HasHrTimer<Self> for Cq {
+        mode: RelativePinnedMode<Monotonic>,
+        field: self.timer,
+    }
+}
+
+impl HrTimerCallback for Cq {
+    type Pointer<'a> = Arc<Self>;
+
+    fn run(
+        this: ArcBorrow<'_, Self>,
+        mut timer: HrTimerCallbackContext<'_, Self>,
+    ) -> HrTimerRestart {
+        let now = Instant::now();
+        let mut inner = this.inner.lock();
+        let mut restart = HrTimerRestart::NoRestart;
+        match inner.notifier.note_time(now) {
+            Verdict::Nothing => {}
+            Verdict::Event => this.interrupt_late(),
+            // The timer was started for an earlier event, which the count has brought forward.
+            Verdict::EventWithin(rest) => {
+                timer.forward(now + rest, Delta::from_nanos(1));
+                restart = HrTimerRestart::Restart;
+            }
+        }
+        inner.timing = restart == HrTimerRestart::Restart;
+        drop(inner);
+        this.observe(Activity::TimerExpired(now.elapsed()));
+        restart
     }
 }
 
@@ -162,8 +210,9 @@ pub(crate) fn install<P: Provider>(operations: &mut sys::ib_device_ops) {
     operations.size_ib_cq = CqObject::SIZE;
     operations.create_cq = Some(create::<P>);
     operations.destroy_cq = Some(destroy);
-    operations.poll_cq = Some(poll::<P>);
-    operations.req_notify_cq = Some(arm::<P>);
+    operations.poll_cq = Some(poll);
+    operations.req_notify_cq = Some(arm);
+    operations.modify_cq = Some(moderate);
 }
 
 /// # Safety
@@ -185,13 +234,18 @@ unsafe extern "C" fn create<P: Provider>(
         }
         let inner = Inner {
             entries: Ring::new(init.cqe as usize)?,
-            armed: Armed::No,
+            notifier: Notifier::default(),
+            timing: false,
+            started: None,
             overrun: false,
         };
         let line = Line::new(&device.interrupts)?;
+        let observer: Arc<dyn Observer> = device.provider.clone();
         let cq = pin_init!(Cq {
             inner <- new_spinlock_irq!(inner, "Cq::inner"),
+            timer <- HrTimer::new(),
             line,
+            observer,
             management: AtomicFlag::new(false),
         });
         let cq = Arc::pin_init(cq, GFP_KERNEL)?;
@@ -211,21 +265,20 @@ unsafe extern "C" fn create<P: Provider>(
 unsafe extern "C" fn destroy(raw: *mut sys::ib_cq, _user: *mut sys::ib_udata) -> c_int {
     // SAFETY: The core passes a queue of ours, and frees it next. A handler may still be polling
     // it until the line is disconnected.
-    unsafe {
+    let cq = unsafe {
         CqObject::get(raw).line.disconnect();
-        drop(CqObject::take(raw));
-    }
+        CqObject::take(raw)
+    };
+    // The timer's handler takes the lock, so wait for it without.
+    let started = cq.inner.lock().started.take();
+    drop(started);
     0
 }
 
 /// # Safety
 ///
 /// Only for the RDMA core to call.
-unsafe extern "C" fn poll<P: Provider>(
-    raw: *mut sys::ib_cq,
-    room: c_int,
-    out: *mut sys::ib_wc,
-) -> c_int {
+unsafe extern "C" fn poll(raw: *mut sys::ib_cq, room: c_int, out: *mut sys::ib_wc) -> c_int {
     // SAFETY: The core passes a live queue of ours.
     let cq = unsafe { CqObject::get(raw) };
     let mut inner = cq.inner.lock();
@@ -242,34 +295,37 @@ unsafe extern "C" fn poll<P: Provider>(
         found += 1;
     }
     drop(inner);
-    let activity = if found > 0 {
+    cq.observe(if found > 0 {
         Activity::Poll
     } else {
         Activity::EmptyPoll
-    };
-    // SAFETY: The core passes a live queue of our device.
-    unsafe { cq.observe::<P>(raw, activity) };
+    });
     found
 }
 
 /// # Safety
 ///
 /// Only for the RDMA core to call.
-unsafe extern "C" fn arm<P: Provider>(
-    raw: *mut sys::ib_cq,
-    flags: sys::ib_cq_notify_flags,
-) -> c_int {
-    // SAFETY: The core passes a live queue of our device.
+unsafe extern "C" fn arm(raw: *mut sys::ib_cq, flags: sys::ib_cq_notify_flags) -> c_int {
+    // SAFETY: The core passes a live queue of ours.
     let cq = unsafe { CqObject::get(raw) };
-    // SAFETY: As above.
-    unsafe { cq.observe::<P>(raw, Activity::Arm) };
+    cq.observe(Activity::Arm);
     let mut inner = cq.inner.lock();
-    if flags.0 & sys::IB_CQ_SOLICITED_MASK.0 != sys::IB_CQ_SOLICITED.0 {
-        inner.armed = Armed::Any;
-    } else if inner.armed == Armed::No {
-        inner.armed = Armed::Solicited;
-    }
-    // Completions that are already there raise no event.
+    inner
+        .notifier
+        .arm(flags.0 & sys::IB_CQ_SOLICITED_MASK.0 == sys::IB_CQ_SOLICITED.0);
     let report = flags.0 & sys::IB_CQ_REPORT_MISSED_EVENTS.0 != 0;
     (report && inner.entries.front().is_some()).into()
+}
+
+/// # Safety
+///
+/// Only for the RDMA core to call.
+unsafe extern "C" fn moderate(raw: *mut sys::ib_cq, count: u16, period: u16) -> c_int {
+    // SAFETY: The core passes a live queue of ours.
+    let cq = unsafe { CqObject::get(raw) };
+    if cq.inner.lock().notifier.moderate(count, period) {
+        cq.interrupt_late();
+    }
+    0
 }

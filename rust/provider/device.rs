@@ -103,6 +103,10 @@ impl<P: Provider> Device<P> {
             max_mcast_qp_attach: MANY,
             max_total_mcast_qp_attach: MANY,
             max_pkeys: this.pkeys,
+            cq_caps: sys::ib_cq_caps {
+                max_cq_moderation_count: u16::MAX,
+                max_cq_moderation_period: u16::MAX,
+            },
             ..Default::default()
         };
         if this.srq {

@@ -194,7 +194,7 @@ impl InterruptController {
     pub fn new() -> Result<Self> {
         let work = Opaque::ffi_init(|slot| {
             // SAFETY: `slot` is valid for writes, and pinned.
-            unsafe { sys::rs_init_hard_irq_work(slot, Some(Controller::handle)) }
+            unsafe { sys::init_irq_work(slot, Some(Controller::handle)) }
         });
         let controller = pin_init!(Controller {
             work <- work,

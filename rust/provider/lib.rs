@@ -16,6 +16,7 @@ mod bus;
 mod cq;
 mod device;
 mod interrupt;
+mod notify;
 mod object;
 mod pd;
 mod port;
@@ -36,10 +37,10 @@ pub use qp::{QpEvent, Queues, Service};
 pub use receive::{Arrival, Receiving};
 pub use send::{Datagram, Operation, Sending};
 
-use kernel::prelude::*;
+use kernel::{prelude::*, time::Delta};
 
 /// An adapter with one port. Methods may not sleep unless they say so.
-pub trait Provider: Send + Sync + 'static {
+pub trait Provider: Observer {
     /// The adapter's side of a queue pair.
     type Qp: Send + Sync;
 
@@ -88,12 +89,15 @@ pub trait Provider: Send + Sync + 'static {
 
     /// A call has posted `count` receive requests, to `qp` or to a shared queue.
     fn receives_posted(&self, qp: Option<&Self::Qp>, count: usize);
+}
 
-    /// Hears of a verb that needs nothing from the adapter.
+/// Hears of what needs nothing from the adapter.
+pub trait Observer: Send + Sync + 'static {
+    /// May not sleep, or take a lock that is held while a request is completed.
     fn observe(&self, activity: Activity);
 }
 
-/// What [`Provider::observe`] hears of. The management QPs' completion queue is left out.
+/// What an [`Observer`] hears of. The management QPs' completion queue is left out.
 #[derive(Clone, Copy)]
 pub enum Activity {
     /// A poll found completions.
@@ -102,6 +106,10 @@ pub enum Activity {
     EmptyPoll,
     /// A completion queue was armed.
     Arm,
+    /// Moderation has let a completion event go that no [`Report`] has mentioned.
+    LateInterrupt,
+    /// The moderation timer has expired, and its handler has taken this long.
+    TimerExpired(Delta),
     /// An address handle was made.
     AhCreated,
     /// An address handle was destroyed.

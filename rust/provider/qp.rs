@@ -193,7 +193,7 @@ impl Shared {
     pub(crate) unsafe fn complete<T: Unpin>(
         &self,
         queue: &mut Locked<'_, T>,
-        cq: &Cq,
+        cq: &Arc<Cq>,
         result: Result<sys::ib_wc, Status>,
         solicited: bool,
     ) -> Report {

@@ -182,6 +182,11 @@ impl Sending<'_> {
         self.flags & sys::IB_SEND_SOLICITED != 0
     }
 
+    /// Whether the post has copied the message.
+    pub fn is_inline(&self) -> bool {
+        self.flags & sys::IB_SEND_INLINE != 0
+    }
+
     /// The length of the message.
     pub fn size(&self) -> usize {
         self.queue.size()

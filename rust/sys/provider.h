@@ -8,11 +8,6 @@
 
 static const u32 RS_RDMA_CORE_PORT_IBA_IB = RDMA_CORE_PORT_IBA_IB;
 
-static inline void rs_init_hard_irq_work(struct irq_work *work, void (*func)(struct irq_work *))
-{
-	*work = IRQ_WORK_INIT_HARD(func);
-}
-
 static inline void *rs_phys_to_virt(phys_addr_t address)
 {
 	return phys_to_virt(address);
@@ -21,4 +16,9 @@ static inline void *rs_phys_to_virt(phys_addr_t address)
 static inline void rs_memcpy(void *to, const void *from, size_t size)
 {
 	memcpy(to, from, size);
+}
+
+static inline bool rs_in_hardirq(void)
+{
+	return in_hardirq();
 }
