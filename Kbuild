@@ -14,6 +14,9 @@ ib_hwsim-y := rust/hwsim/hwsim.o rust/sys/inlines.o $(patsubst %,rust/%/lib.o,sy
 ifeq ($(CONFIG_KUNIT),y)
 obj-m += ipoib_rs_kunit.o
 ipoib_rs_kunit-y := tests-kunit/suites.o $(libraries)
+
+obj-m += ib_probe.o
+ib_probe-y := tests-kunit/probe/probe.o rust/sys/inlines.o $(patsubst %,rust/%/lib.o,sys support)
 endif
 
 # $(call imports,OBJECT,CRATES)
@@ -38,5 +41,6 @@ $(eval $(call library,provider,sys))
 $(eval $(call imports,rust/hwsim/hwsim.o,sys support provider))
 $(eval $(call imports,rust/ipoib/ipoib.o,$(crates)))
 $(eval $(call imports,tests-kunit/suites.o,$(crates)))
+$(eval $(call imports,tests-kunit/probe/probe.o,sys support))
 
 include $(src)/rust/sys/bindgen.mk

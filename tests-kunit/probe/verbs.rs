@@ -1,0 +1,512 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Raw verbs. Whatever a test asks, requests name only memory that outlives their queue pair.
+
+use crate::{Arguments, Reply};
+use core::{fmt::Write, ptr::null_mut};
+use kernel::{
+    error::{from_err_ptr, to_result},
+    prelude::*,
+    sync::{
+        atomic::{Atomic, Relaxed},
+        GlobalGuard,
+    },
+    types::Opaque,
+};
+
+const MEMORY: usize = 1 << 16;
+const BOTH_WAYS: sys::dma_data_direction = sys::DMA_BIDIRECTIONAL;
+
+/// The devices that exist, and the endpoints on them.
+pub(crate) struct Bench {
+    devices: KVec<*mut sys::ib_device>,
+    pub(crate) endpoints: [Option<Endpoint>; 8],
+}
+
+// SAFETY: Verbs objects can be used from any thread.
+unsafe impl Send for Bench {}
+
+kernel::sync::global_lock! {
+    // SAFETY: `Client::register` initialises it before anything else can run.
+    pub(crate) unsafe(uninit) static BENCH: Mutex<Bench> =
+        Bench { devices: KVec::new(), endpoints: [const { None }; 8] };
+}
+
+impl Bench {
+    pub(crate) fn open(&mut self, index: usize, arguments: Arguments<'_>) -> Result {
+        let guid = arguments.or_zero::<u64>("guid").to_be();
+        // SAFETY: A device is in the list only while it is registered.
+        let device = self
+            .devices
+            .iter()
+            .find(|&&it| unsafe { (*it).node_guid } == guid);
+        let slot = self.endpoints.get_mut(index).ok_or(EINVAL)?;
+        *slot = None;
+        // SAFETY: As above, and `Client::remove` drops the endpoint.
+        *slot = Some(unsafe { Endpoint::new(*device.ok_or(ENODEV)?, arguments) }?);
+        Ok(())
+    }
+}
+
+pub(crate) struct Client(KBox<Opaque<sys::ib_client>>);
+
+// SAFETY: Any thread may unregister a client.
+unsafe impl Send for Client {}
+// SAFETY: It has no methods that take `&self`.
+unsafe impl Sync for Client {}
+
+impl Client {
+    /// Only for the module's `init` to call.
+    pub(crate) fn register() -> Result<Self> {
+        let client = sys::ib_client {
+            name: c"ib_probe".as_char_ptr(),
+            add: Some(Self::add),
+            remove: Some(Self::remove),
+            ..Default::default()
+        };
+        let client = KBox::new(Opaque::new(client), GFP_KERNEL)?;
+        // SAFETY: This runs once, and first. The client stays in place until `drop`.
+        to_result(unsafe {
+            BENCH.init();
+            sys::ib_register_client(client.get())
+        })?;
+        Ok(Self(client))
+    }
+
+    pub(crate) fn bench() -> GlobalGuard<BENCH> {
+        BENCH.lock()
+    }
+
+    extern "C" fn add(device: *mut sys::ib_device) -> c_int {
+        BENCH
+            .lock()
+            .devices
+            .push(device, GFP_KERNEL)
+            .map_or(ENOMEM.to_errno(), |()| 0)
+    }
+
+    extern "C" fn remove(device: *mut sys::ib_device, _data: *mut c_void) {
+        let mut bench = BENCH.lock();
+        bench.devices.retain(|it| *it != device);
+        for slot in &mut bench.endpoints {
+            slot.take_if(|endpoint| endpoint.device == device);
+        }
+    }
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        // SAFETY: The client is registered.
+        unsafe { sys::ib_unregister_client(self.0.get()) };
+        BENCH.lock().devices = KVec::new();
+    }
+}
+
+/// What the handlers have seen.
+struct Events {
+    completions: Atomic<u32>,
+    outside_interrupt: Atomic<u32>,
+    /// How often each `ib_event_type` came.
+    others: [Atomic<u32>; 32],
+}
+
+impl Events {
+    /// # Safety
+    ///
+    /// `context` must be a live `Events`.
+    unsafe extern "C" fn completion(_cq: *mut sys::ib_cq, context: *mut c_void) {
+        // SAFETY: The caller guarantees the context. The other call has no preconditions.
+        let (this, in_interrupt) = unsafe { (&*context.cast::<Self>(), sys::rs_in_hardirq()) };
+        this.completions.add(1, Relaxed);
+        this.outside_interrupt.add((!in_interrupt).into(), Relaxed);
+    }
+
+    /// # Safety
+    ///
+    /// `event` must be valid, and `context` a live `Events`.
+    unsafe extern "C" fn other(event: *mut sys::ib_event, context: *mut c_void) {
+        // SAFETY: The caller guarantees both.
+        let (this, kind) = unsafe { (&*context.cast::<Self>(), (*event).event) };
+        this.others
+            .get(kind as usize)
+            .inspect(|count| count.add(1, Relaxed));
+    }
+}
+
+/// A queue pair with a domain, a completion queue and mapped memory of its own.
+///
+/// # Invariants
+///
+/// Each pointer is null or a live object of `device`. `address`, if not zero, maps `memory`.
+pub(crate) struct Endpoint {
+    device: *mut sys::ib_device,
+    pd: *mut sys::ib_pd,
+    cq: *mut sys::ib_cq,
+    srq: *mut sys::ib_srq,
+    qp: *mut sys::ib_qp,
+    /// Sends use the last.
+    ahs: KVVec<*mut sys::ib_ah>,
+    groups: KVVec<(sys::ib_gid, u16)>,
+    memory: KBox<Opaque<[u8; MEMORY]>>,
+    address: u64,
+    events: KBox<Events>,
+}
+
+fn gid(value: u128) -> sys::ib_gid {
+    sys::ib_gid {
+        raw: value.to_be_bytes(),
+    }
+}
+
+fn path(arguments: Arguments<'_>) -> sys::rdma_ah_attr {
+    let mut path = sys::rdma_ah_attr {
+        type_: sys::RDMA_AH_ATTR_TYPE_IB,
+        port_num: 1,
+        ..Default::default()
+    };
+    path.__bindgen_anon_1.ib.dlid = arguments.or_zero("lid");
+    if let Some(destination) = arguments.get("gid") {
+        (path.ah_flags, path.grh.dgid) = (sys::IB_AH_GRH as u8, gid(destination));
+    }
+    path
+}
+
+impl Endpoint {
+    /// # Safety
+    ///
+    /// `device` must stay registered for as long as the endpoint lives.
+    unsafe fn new(device: *mut sys::ib_device, arguments: Arguments<'_>) -> Result<Self> {
+        let events = Events {
+            completions: Atomic::new(0),
+            outside_interrupt: Atomic::new(0),
+            others: [const { Atomic::new(0) }; 32],
+        };
+        let mut this = Self {
+            device,
+            pd: null_mut(),
+            cq: null_mut(),
+            srq: null_mut(),
+            qp: null_mut(),
+            ahs: KVVec::new(),
+            groups: KVVec::new(),
+            memory: KBox::init(pin_init::init_zeroed(), GFP_KERNEL)?,
+            address: 0,
+            events: KBox::new(events, GFP_KERNEL)?,
+        };
+        let (name, context) = (
+            c"ib_probe".as_char_ptr(),
+            (&raw const *this.events).cast_mut().cast(),
+        );
+        let (depth, sges) = (arguments.or_zero("depth"), arguments.or_zero("sges"));
+        let cq = sys::ib_cq_init_attr {
+            cqe: arguments.or_zero::<u32>("cqe").max(1),
+            ..Default::default()
+        };
+        let mut srq = sys::ib_srq_init_attr::default();
+        (srq.attr.max_wr, srq.attr.max_sge) = (depth, sges);
+        let mut qp = sys::ib_qp_init_attr {
+            event_handler: Some(Events::other),
+            qp_context: context,
+            sq_sig_type: sys::IB_SIGNAL_REQ_WR,
+            qp_type: if arguments.flag("reliable") {
+                sys::IB_QPT_RC
+            } else {
+                sys::IB_QPT_UD
+            },
+            ..Default::default()
+        };
+        (qp.cap.max_send_wr, qp.cap.max_recv_wr) = (depth, depth);
+        (qp.cap.max_send_sge, qp.cap.max_recv_sge) = (sges, sges);
+        qp.cap.max_inline_data = arguments.or_zero("inline");
+        let flags = if arguments.flag("exposed") {
+            sys::IB_PD_UNSAFE_GLOBAL_RKEY
+        } else {
+            0
+        };
+
+        // SAFETY: The device is live, and each object is made from those before it. `drop` destroys
+        // them before it frees the memory and the handlers' context.
+        unsafe {
+            let address =
+                sys::ib_dma_map_single(device, this.memory.get().cast(), MEMORY, BOTH_WAYS);
+            to_result(sys::ib_dma_mapping_error(device, address))?;
+            this.address = address;
+            this.pd = from_err_ptr(sys::__ib_alloc_pd(device, flags, name))?;
+            let (completion, other) = (Some(Events::completion as _), Some(Events::other as _));
+            this.cq = from_err_ptr(sys::__ib_create_cq(
+                device, completion, other, context, &cq, name,
+            ))?;
+            if arguments.flag("srq") {
+                this.srq = from_err_ptr(sys::ib_create_srq(this.pd, &mut srq))?;
+            }
+            (qp.send_cq, qp.recv_cq, qp.srq) = (this.cq, this.cq, this.srq);
+            this.qp = from_err_ptr(sys::ib_create_qp_kernel(this.pd, &mut qp, name))?;
+        }
+        Ok(this)
+    }
+
+    pub(crate) fn describe(&self, reply: &mut Reply) -> Result {
+        let (mut attributes, mut init) = Default::default();
+        // SAFETY: By the invariant the objects are live.
+        let (number, key) = unsafe {
+            to_result(sys::ib_query_qp(
+                self.qp,
+                &mut attributes,
+                sys::IB_QP_STATE as c_int,
+                &mut init,
+            ))?;
+            ((*self.qp).qp_num, (*self.pd).local_dma_lkey)
+        };
+        let (state, address, events) = (attributes.qp_state, self.address, &self.events);
+        let (completions, outside) = (
+            events.completions.load(Relaxed),
+            events.outside_interrupt.load(Relaxed),
+        );
+        let others = events.others.each_ref().map(|count| count.load(Relaxed));
+        Ok(write!(
+            reply,
+            "[{number},{key},{address},{state},{completions},{outside},{others:?}]"
+        )?)
+    }
+
+    pub(crate) fn modify(&self, arguments: Arguments<'_>) -> Result {
+        let mut attributes = sys::ib_qp_attr {
+            ah_attr: path(arguments),
+            ..Default::default()
+        };
+        let mut mask = if arguments.text("lid").is_some() {
+            sys::IB_QP_AV
+        } else {
+            0
+        };
+        macro_rules! given {
+            ($($field:ident $bit:ident,)+) => {$(
+                if let Some(value) = arguments.get(stringify!($field)) {
+                    attributes.$field = value;
+                    mask |= sys::$bit;
+                }
+            )+};
+        }
+        given! {
+            qp_state IB_QP_STATE, port_num IB_QP_PORT, pkey_index IB_QP_PKEY_INDEX, qkey IB_QP_QKEY,
+            qp_access_flags IB_QP_ACCESS_FLAGS, path_mtu IB_QP_PATH_MTU, dest_qp_num IB_QP_DEST_QPN,
+            rq_psn IB_QP_RQ_PSN, sq_psn IB_QP_SQ_PSN, timeout IB_QP_TIMEOUT,
+            retry_cnt IB_QP_RETRY_CNT, rnr_retry IB_QP_RNR_RETRY, min_rnr_timer IB_QP_MIN_RNR_TIMER,
+            max_rd_atomic IB_QP_MAX_QP_RD_ATOMIC, max_dest_rd_atomic IB_QP_MAX_DEST_RD_ATOMIC,
+        }
+        // SAFETY: By the invariant the queue pair is live.
+        to_result(unsafe { sys::ib_modify_qp(self.qp, &mut attributes, mask as c_int) })
+    }
+
+    pub(crate) fn add_ah(&mut self, arguments: Arguments<'_>) -> Result {
+        self.ahs.reserve(1, GFP_KERNEL)?;
+        // SAFETY: By the invariant the domain is live.
+        let ah = from_err_ptr(unsafe { sys::rdma_create_ah(self.pd, &mut path(arguments), 0) })?;
+        Ok(self.ahs.push_within_capacity(ah)?)
+    }
+
+    pub(crate) fn destroy_ah(&mut self) -> Result {
+        let ah = self.ahs.pop().ok_or(ENOENT)?;
+        // SAFETY: The handle was live, and is forgotten.
+        unsafe { sys::rdma_destroy_ah(ah, 0) };
+        Ok(())
+    }
+
+    /// Attaches to `count` groups, whose GIDs and LIDs count up.
+    pub(crate) fn attach(&mut self, arguments: Arguments<'_>) -> Result {
+        let (first_gid, first_lid): (u128, u16) =
+            (arguments.or_zero("gid"), arguments.or_zero("lid"));
+        for step in 0..arguments.get::<u16>("count").unwrap_or(1) {
+            let (mut gid, lid) = (
+                gid(first_gid.wrapping_add(step.into())),
+                first_lid.wrapping_add(step),
+            );
+            self.groups.reserve(1, GFP_KERNEL)?;
+            // SAFETY: By the invariant the queue pair is live.
+            to_result(unsafe { sys::ib_attach_mcast(self.qp, &mut gid, lid) })?;
+            self.groups.push_within_capacity((gid, lid))?;
+        }
+        Ok(())
+    }
+
+    fn span(&self, offset: usize, size: usize) -> Result<(*mut u8, u64)> {
+        if offset.saturating_add(size) > MEMORY {
+            return Err(ERANGE);
+        }
+        Ok((
+            self.memory.get().cast::<u8>().wrapping_add(offset),
+            self.address + offset as u64,
+        ))
+    }
+
+    /// Posts a chain of `count` requests with consecutive IDs, all for the same memory, which is cut
+    /// into `sges` pieces. Returns how many were accepted, and the verb's result.
+    pub(crate) fn post(&self, send: bool, arguments: Arguments<'_>) -> Result<(usize, c_int)> {
+        #[repr(C)]
+        union Request {
+            receive: sys::ib_recv_wr,
+            datagram: sys::ib_ud_wr,
+            write: sys::ib_rdma_wr,
+        }
+
+        let (size, flags): (usize, c_int) = (arguments.or_zero("size"), arguments.or_zero("flags"));
+        let (pointer, address) = self.span(arguments.or_zero("offset"), size)?;
+        let address = if flags & sys::IB_SEND_INLINE != 0 {
+            pointer as u64
+        } else {
+            address
+        };
+        // SAFETY: By the invariant the domain is live.
+        let lkey = arguments
+            .get("lkey")
+            .unwrap_or(unsafe { (*self.pd).local_dma_lkey });
+        let (pieces, mut sges) = (arguments.get::<u8>("sges").unwrap_or(1).into(), KVec::new());
+        for piece in 0..pieces {
+            let (start, end) = (size * piece / pieces, size * (piece + 1) / pieces);
+            let (addr, length) = (address + start as u64, (end - start) as u32);
+            sges.push(sys::ib_sge { addr, length, lkey }, GFP_KERNEL)?;
+        }
+
+        let count = arguments.get("count").unwrap_or(1);
+        let mut chain = KVVec::<Request>::with_capacity(count, GFP_KERNEL)?;
+        let first = chain.as_mut_ptr();
+        for index in 0..count {
+            let next = if index + 1 < count {
+                first.wrapping_add(index + 1)
+            } else {
+                null_mut()
+            };
+            let (sg_list, num_sge) = (sges.as_mut_ptr(), pieces as c_int);
+            let mut receive = sys::ib_recv_wr {
+                next: next.cast(),
+                sg_list,
+                num_sge,
+                ..Default::default()
+            };
+            let mut wr = sys::ib_send_wr {
+                next: next.cast(),
+                sg_list,
+                num_sge,
+                ..Default::default()
+            };
+            let id = arguments.or_zero::<u64>("id").wrapping_add(index as u64);
+            (receive.__bindgen_anon_1.wr_id, wr.__bindgen_anon_1.wr_id) = (id, id);
+            (wr.opcode, wr.send_flags) = (sys::IB_WR_SEND, flags);
+            let request = match arguments.get("remote_address") {
+                _ if !send => Request { receive },
+                Some(remote_addr) => {
+                    wr.opcode = sys::IB_WR_RDMA_WRITE;
+                    Request {
+                        write: sys::ib_rdma_wr {
+                            wr,
+                            remote_addr,
+                            rkey: arguments.or_zero("rkey"),
+                        },
+                    }
+                }
+                None => Request {
+                    datagram: sys::ib_ud_wr {
+                        wr,
+                        ah: self.ahs.last().copied().unwrap_or(null_mut()),
+                        remote_qpn: arguments.or_zero("qp"),
+                        remote_qkey: arguments.or_zero("qkey"),
+                        ..Default::default()
+                    },
+                },
+            };
+            chain.push_within_capacity(request)?;
+        }
+
+        let mut refused = first.wrapping_add(count);
+        let (head, bad) = (chain.as_mut_ptr(), &raw mut refused);
+        // SAFETY: The objects are live, the chain is well formed, and its SGEs lie within `memory`.
+        // A remote address is one that another endpoint has exposed: there the test is trusted.
+        let result = unsafe {
+            match (send, self.srq.is_null()) {
+                (true, _) => sys::ib_post_send(self.qp, head.cast(), bad.cast()),
+                (false, true) => sys::ib_post_recv(self.qp, head.cast(), bad.cast()),
+                (false, false) => sys::ib_post_srq_recv(self.srq, head.cast(), bad.cast()),
+            }
+        };
+        Ok((
+            (refused.addr() - first.addr()) / size_of::<Request>(),
+            result,
+        ))
+    }
+
+    /// Returns a completion, with its ID and its queue pair's number.
+    pub(crate) fn poll(&self) -> Option<(u64, u32, sys::ib_wc)> {
+        let mut wc = sys::ib_wc::default();
+        // SAFETY: By the invariant the queue is live, and so is the only queue pair that uses it.
+        unsafe {
+            (sys::ib_poll_cq(self.cq, 1, &mut wc) == 1)
+                .then(|| (wc.__bindgen_anon_1.wr_id, (*wc.qp).qp_num, wc))
+        }
+    }
+
+    pub(crate) fn arm(&self, solicited: bool) -> c_int {
+        let when = if solicited {
+            sys::IB_CQ_SOLICITED
+        } else {
+            sys::IB_CQ_NEXT_COMP
+        };
+        // SAFETY: By the invariant the queue is live.
+        unsafe { sys::ib_req_notify_cq(self.cq, when | sys::IB_CQ_REPORT_MISSED_EVENTS) }
+    }
+
+    pub(crate) fn moderate(&self, count: u16, period: u16) -> Result {
+        // SAFETY: By the invariant the queue is live.
+        to_result(unsafe { sys::rdma_set_cq_moderation(self.cq, count, period) })
+    }
+
+    pub(crate) fn store(&mut self, offset: usize, data: &[u8], sync: bool) -> Result {
+        let (pointer, address) = self.span(offset, data.len())?;
+        // SAFETY: The range lies within the memory and its mapping.
+        unsafe {
+            sys::rs_memcpy(pointer.cast(), data.as_ptr().cast(), data.len());
+            if sync && !data.is_empty() {
+                sys::ib_dma_sync_single_for_device(self.device, address, data.len(), BOTH_WAYS);
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn load(&self, offset: usize, data: &mut [u8], sync: bool) -> Result {
+        let (pointer, address) = self.span(offset, data.len())?;
+        // SAFETY: The range lies within the memory and its mapping.
+        unsafe {
+            if sync && !data.is_empty() {
+                sys::ib_dma_sync_single_for_cpu(self.device, address, data.len(), BOTH_WAYS);
+            }
+            sys::rs_memcpy(data.as_mut_ptr().cast(), pointer.cast(), data.len());
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        // SAFETY: By the invariant what is not null is live. Each goes before what it was made from.
+        unsafe {
+            for (gid, lid) in &mut self.groups {
+                sys::ib_detach_mcast(self.qp, gid, *lid);
+            }
+            if !self.qp.is_null() {
+                sys::ib_destroy_qp(self.qp);
+            }
+            while self.destroy_ah().is_ok() {}
+            if !self.srq.is_null() {
+                sys::ib_destroy_srq(self.srq);
+            }
+            if !self.cq.is_null() {
+                sys::ib_destroy_cq_user(self.cq, null_mut());
+            }
+            if !self.pd.is_null() {
+                sys::ib_dealloc_pd(self.pd);
+            }
+            if self.address != 0 {
+                sys::ib_dma_unmap_single(self.device, self.address, MEMORY, BOTH_WAYS);
+            }
+        }
+    }
+}
