@@ -266,6 +266,10 @@ impl Driver for Interface {
             encapsulation: Encapsulation::new(ethertype),
         }
     }
+
+    fn readdress(header: &mut LinkHeader, destination: HardwareAddress) {
+        header.destination = destination;
+    }
 }
 
 impl Ethtool for Interface {

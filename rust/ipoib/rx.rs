@@ -27,7 +27,7 @@ mod merger;
 pub(crate) use merger::Merger;
 
 /// Packets up to this size are copied, so that they do not pin a whole buffer.
-const COPY_BREAK: usize = 256;
+const COPY_BREAK: usize = Received::MAX_HEAD;
 
 pub(crate) struct Receiver {
     pub(crate) queue: KBox<ReceiveQueue>,

@@ -193,6 +193,12 @@ pub(crate) struct Template {
     /// The pseudo-header, without its length.
     pseudo_sum: Sum,
     transport_sum: Sum,
+    /// The length and the flags that `bytes` has, and the sums with those. In a long packet only
+    /// the first and the last segment change them.
+    shape: Option<(u16, u16)>,
+    shaped_ip_sum: Sum,
+    shaped_pseudo_sum: Sum,
+    shaped_sum: Sum,
 }
 
 impl Template {
@@ -211,6 +217,10 @@ impl Template {
             ip_sum: Sum::default(),
             pseudo_sum: Sum::default(),
             transport_sum: Sum::default(),
+            shape: None,
+            shaped_ip_sum: Sum::default(),
+            shaped_pseudo_sum: Sum::default(),
+            shaped_sum: Sum::default(),
         }
     }
 
@@ -244,7 +254,7 @@ impl Template {
         self.bytes
             .get_mut(..len)?
             .copy_from_slice(datagram.get(..len)?);
-        self.layout = layout;
+        (self.layout, self.shape) = (layout, None);
         if !layout.is_ipv6 {
             self.id = u16::from_be_bytes(self.take(IPV4_ID));
             self.take::<2>(IPV4_LENGTH);
@@ -297,59 +307,78 @@ impl Template {
         is_ordinary.then_some(())
     }
 
-    /// The headers of `segment`. Without the sum of its payload, the checksum is left for the
-    /// adapter or the stack to complete.
-    #[inline(always)]
-    pub(crate) fn headers(&mut self, segment: Segment, payload_sum: Option<Sum>) -> &[u8] {
+    /// Writes the fields that depend on the length of the payload, and the TCP flags.
+    #[inline(never)]
+    fn reshape(&mut self, payload_len: u16, flags: u16) {
         let layout = self.layout;
         let transport = usize::from(layout.transport_offset);
-        let length_from = |start: usize| {
-            segment
-                .len
-                .wrapping_add(layout.len.into())
-                .wrapping_sub(start as u16)
-        };
+        let total = payload_len.wrapping_add(layout.len.into());
+        let length_from = |start: usize| total.wrapping_sub(start as u16);
 
         if layout.is_ipv6 {
             self.put(IPV6_LENGTH, length_from(IPV6_END).to_be_bytes());
         } else {
-            let (len, id) = (length_from(NETWORK), self.id.wrapping_add(segment.index));
-            self.put(IPV4_LENGTH, len.to_be_bytes());
+            self.put(IPV4_LENGTH, length_from(NETWORK).to_be_bytes());
+            self.shaped_ip_sum = self.ip_sum + length_from(NETWORK);
+        }
+        let (at, value) = match layout.transport {
+            Transport::Tcp => (TCP_FLAGS, flags),
+            Transport::Udp => (UDP_LENGTH, length_from(transport)),
+        };
+        self.put(transport + at, value.to_be_bytes());
+        self.shaped_pseudo_sum = self.pseudo_sum + length_from(transport);
+        self.shaped_sum = self.shaped_pseudo_sum + self.transport_sum + value;
+        self.shape = Some((payload_len, flags));
+    }
+
+    /// The headers of `segment`. Without the sum of its payload, the checksum is left for the
+    /// adapter or the stack to complete.
+    #[inline(always)]
+    pub(crate) fn headers(&mut self, segment: Segment, payload_sum: Option<Sum>) -> &[u8] {
+        let not_first = if segment.index > 0 { CWR } else { 0 };
+        let not_last = if segment.is_last { 0 } else { FIN | PSH };
+        let flags = self.flags & !(not_first | not_last);
+        if self.shape != Some((segment.len, flags)) {
+            self.reshape(segment.len, flags);
+        }
+
+        if !self.layout.is_ipv6 {
+            let id = self.id.wrapping_add(segment.index);
             self.put(IPV4_ID, id.to_be_bytes());
             self.put(
                 IPV4_CHECKSUM,
-                (self.ip_sum + len + id).checksum().to_be_bytes(),
+                (self.shaped_ip_sum + id).checksum().to_be_bytes(),
             );
         }
-
-        let len = length_from(transport);
-        let pseudo_sum = self.pseudo_sum + len;
-        let sum = payload_sum.map(|sum| sum + pseudo_sum + self.transport_sum);
-        let checksum = match layout.transport {
-            Transport::Tcp => {
-                let sequence = self.sequence.wrapping_add(segment.offset);
-                let not_first = if segment.index > 0 { CWR } else { 0 };
-                let not_last = if segment.is_last { 0 } else { FIN | PSH };
-                let flags = self.flags & !(not_first | not_last);
-                self.put(transport + TCP_SEQUENCE, sequence.to_be_bytes());
-                self.put(transport + TCP_FLAGS, flags.to_be_bytes());
-                sum.map(|sum| (sum + sequence + flags).checksum())
-            }
-            Transport::Udp => {
-                self.put(transport + UDP_LENGTH, len.to_be_bytes());
-                sum.map(|sum| (sum + len).nonzero_checksum())
-            }
-        };
-        self.put(
-            layout.checksum_at(),
-            checksum.unwrap_or(pseudo_sum.fold()).to_be_bytes(),
-        );
-        &self.bytes[..layout.len.into()]
+        let transport = usize::from(self.layout.transport_offset);
+        let partial = |this: &Self| this.shaped_pseudo_sum.fold();
+        if self.layout.transport == Transport::Tcp {
+            let sequence = self.sequence.wrapping_add(segment.offset);
+            self.put(transport + TCP_SEQUENCE, sequence.to_be_bytes());
+            let checksum = payload_sum.map_or_else(
+                || partial(self),
+                |sum| (sum + self.shaped_sum + sequence).checksum(),
+            );
+            self.put(
+                transport + Transport::Tcp.checksum_offset(),
+                checksum.to_be_bytes(),
+            );
+        } else {
+            let checksum = payload_sum.map_or_else(
+                || partial(self),
+                |sum| (sum + self.shaped_sum).nonzero_checksum(),
+            );
+            self.put(
+                transport + Transport::Udp.checksum_offset(),
+                checksum.to_be_bytes(),
+            );
+        }
+        &self.bytes[..self.layout.len.into()]
     }
 
     /// Whether `datagram` has the headers of `segment`. Without the sum of its payload, its
     /// checksum is taken on trust.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn matches(
         &mut self,
         datagram: &[u8],
@@ -372,11 +401,23 @@ impl Template {
     }
 }
 
-/// For slices of one length, of at least 8 bytes. The kernel's `memcmp()` takes twice as long.
-#[inline]
+/// For slices of one length, which no headers are too short for. `memcmp()` takes thrice as long.
+#[inline(always)]
 fn are_equal(a: &[u8], b: &[u8]) -> bool {
-    a.last_chunk::<8>() == b.last_chunk()
-        && a.chunks_exact(8)
-            .zip(b.chunks_exact(8))
-            .all(|(a, b)| a.first_chunk::<8>() == b.first_chunk())
+    const BLOCK: usize = IPV4_END + UDP_END;
+    let differences = |at: usize| {
+        let words = |bytes| {
+            field::<BLOCK>(bytes, at).map(|block| -> [u64; 4] { zerocopy::transmute!(block) })
+        };
+        let (a, b) = (words(a)?, words(b)?);
+        Some((a[0] ^ b[0]) | (a[1] ^ b[1]) | (a[2] ^ b[2]) | (a[3] ^ b[3]))
+    };
+    let mut at = a.len().wrapping_sub(BLOCK);
+    while differences(at) == Some(0) {
+        if at == 0 {
+            return true;
+        }
+        at = at.saturating_sub(BLOCK);
+    }
+    false
 }

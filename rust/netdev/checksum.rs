@@ -4,6 +4,30 @@
 
 use core::ops::{Add, AddAssign, Sub};
 
+/// Adds in the bulk of a datagram, as one chain of additions with carry. `csum_partial()` is made
+/// for short headers too, and spends over a third of its instructions on its loop.
+#[inline(always)]
+fn add_block(sum: u64, block: &[u8; 320]) -> u64 {
+    #[inline(always)]
+    fn add_words(start: (u64, bool), words: &[[u8; 8]; 8]) -> (u64, bool) {
+        words.iter().fold(start, |(chain, carry), word| {
+            let (partial, first) = chain.overflowing_add(u64::from_ne_bytes(*word));
+            let (next, second) = partial.overflowing_add(carry.into());
+            (next, first | second)
+        })
+    }
+    // The compiler unrolls eight words but not forty.
+    let [a, b, c, d, e]: &[[[u8; 8]; 8]; 5] = zerocopy::transmute_ref!(block);
+    // The chain starts from zero, so that the CPU can work on several at once. For the same
+    // reason it cannot end as all ones with a carry.
+    let (chain, carry) = add_words(
+        add_words(add_words(add_words(add_words((0, false), a), b), c), d),
+        e,
+    );
+    let (sum, carry) = sum.overflowing_add(chain.wrapping_add(carry.into()));
+    sum.wrapping_add(carry.into())
+}
+
 /// A ones' complement sum of big-endian 16-bit words, with its carries not yet folded in.
 #[derive(Clone, Copy, Default)]
 pub struct Sum(u64);
@@ -12,21 +36,25 @@ impl Sum {
     /// The sum of `bytes`.
     #[inline]
     pub fn of(bytes: &[u8]) -> Self {
+        let (mut native, mut rest) = (0, bytes);
+        while let Some((block, after)) = rest.split_first_chunk() {
+            (native, rest) = (add_block(native, block), after);
+        }
         // SAFETY: A slice is valid for reads.
-        unsafe { Self::of_raw(bytes.as_ptr(), bytes.len()) }
-    }
-
-    /// The sum of `len` bytes at `start`.
-    ///
-    /// # Safety
-    ///
-    /// They must be valid for reads.
-    #[inline]
-    pub unsafe fn of_raw(start: *const u8, len: usize) -> Self {
-        // SAFETY: By the caller's guarantee.
-        let native = unsafe { sys::csum_partial(start.cast(), len as i32, 0) };
+        let native = unsafe {
+            sys::csum_partial(
+                rest.as_ptr().cast(),
+                rest.len() as i32,
+                Self(native).fold_to_u32(),
+            )
+        };
         // Swapping the bytes of every word swaps those of their sum.
         Self(u32::from_be(native).into())
+    }
+
+    #[inline]
+    fn fold_to_u32(self) -> u32 {
+        (self.0.wrapping_add(self.0.rotate_left(32)) >> 32) as u32
     }
 
     /// The sum that the same bytes make when they begin at `offset` of a longer whole.
@@ -41,7 +69,7 @@ impl Sum {
     /// The sum in 16 bits. It is zero only if every word was.
     #[inline]
     pub fn fold(self) -> u16 {
-        let half = (self.0.wrapping_add(self.0.rotate_left(32)) >> 32) as u32;
+        let half = self.fold_to_u32();
         (half.wrapping_add(half.rotate_left(16)) >> 16) as u16
     }
 

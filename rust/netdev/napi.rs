@@ -13,7 +13,12 @@ use kernel::{
     types::Opaque,
 };
 
-use crate::{device::Allocation, Device, Driver, Softirq};
+use crate::{
+    device::Allocation,
+    page_pool::{Fragment, PagePool},
+    received::Received,
+    Device, Driver, Softirq,
+};
 
 /// The means to ask for an interrupt.
 pub trait Interrupt {
@@ -45,6 +50,8 @@ pub struct Napi<P: Poller> {
     #[pin]
     napi: Opaque<sys::napi_struct>,
     poller: UnsafeCell<Option<P>>,
+    /// The memory of the packets that polls build. It has the same owner as `poller`.
+    heads: UnsafeCell<PagePool>,
     claimed: AtomicFlag,
     _device: Arc<Allocation>,
 }
@@ -57,7 +64,7 @@ unsafe impl<P: Poller> Sync for Napi<P> {}
 impl<P: Poller> Napi<P> {
     /// Adds a disabled instance to `device`.
     pub fn new<T: Driver>(device: &Device<T>) -> Result<Arc<Self>> {
-        let device = &device.allocation;
+        let (device, heads) = (&device.allocation, Received::pool()?);
         let napi = Opaque::ffi_init(|slot: *mut sys::napi_struct| {
             // SAFETY: `slot` is valid and pinned. `_device` keeps the device until it is deleted.
             unsafe {
@@ -68,6 +75,7 @@ impl<P: Poller> Napi<P> {
         let init = pin_init!(Self {
             napi <- napi,
             poller: UnsafeCell::new(None),
+            heads: UnsafeCell::new(heads),
             claimed: AtomicFlag::new(false),
             _device: device.clone(),
         });
@@ -108,7 +116,17 @@ impl<P: Poller> Napi<P> {
         };
         let Some(poller) = poller else { return 0 };
         let budget = budget as usize;
-        let done = poller.poll(&Context { raw, softirq }, budget).min(budget);
+        let heads = this.heads.get();
+        let done = poller
+            .poll(
+                &Context {
+                    raw,
+                    heads,
+                    softirq,
+                },
+                budget,
+            )
+            .min(budget);
         if done < budget {
             let interrupt = poller.interrupt();
             // SAFETY: We hold `NAPI_STATE_SCHED`, and have finished with `poller`.
@@ -158,6 +176,7 @@ impl<P: Poller> Drop for Enabled<P> {
 /// Proof of being in a NAPI poll.
 pub struct Context {
     raw: *mut sys::napi_struct,
+    heads: *mut PagePool,
     softirq: Softirq,
 }
 
@@ -165,6 +184,12 @@ impl Context {
     #[inline]
     pub(crate) fn as_raw(&self) -> *mut sys::napi_struct {
         self.raw
+    }
+
+    #[inline]
+    pub(crate) fn allocate_head(&self) -> Option<Fragment> {
+        // SAFETY: The pool is this poll's, and a context stays on its thread.
+        unsafe { &mut *self.heads }.try_allocate(self)
     }
 
     #[inline]

@@ -3,7 +3,14 @@
 //! The callbacks of a network device.
 
 use core::marker::PhantomData;
-use kernel::{error::from_result, prelude::*, sync::Arc};
+use kernel::{
+    error::from_result,
+    prelude::*,
+    sync::{
+        atomic::{Atomic, Release},
+        Arc,
+    },
+};
 use zerocopy::Immutable;
 
 use crate::{device::Private, ethtool::Ethtool, skb::SkBuff, Device, Rtnl, TxQueue};
@@ -15,7 +22,7 @@ pub trait Driver: Ethtool + Sized + Send + Sync + 'static {
     /// A hardware address.
     type Address: FromBytes + IntoBytes + Immutable;
     /// The link header of a packet, as the stack and packet sockets see it.
-    type Header: IntoBytes + Immutable;
+    type Header: FromBytes + IntoBytes + Immutable;
     /// What the transmit queue's lock protects.
     type Tx: Send;
 
@@ -49,6 +56,9 @@ pub trait Driver: Ethtool + Sized + Send + Sync + 'static {
 
     /// Makes the link header of a packet.
     fn header(ethertype: u16, destination: Self::Address) -> Self::Header;
+
+    /// Changes the destination of a link header.
+    fn readdress(header: &mut Self::Header, destination: Self::Address);
 }
 
 /// The C tables. Only a `Device<T>` points to them, and the core calls them only while that is
@@ -71,6 +81,8 @@ impl<T: Driver> Tables<T> {
 
     pub(crate) const HEADER: &'static sys::header_ops = &sys::header_ops {
         create: Some(Self::create_header),
+        cache: Some(Self::cache_header),
+        cache_update: Some(Self::update_cached_header),
         // SAFETY: Every callback is optional, and zero is `None`.
         ..unsafe { core::mem::zeroed() }
     };
@@ -191,5 +203,60 @@ impl<T: Driver> Tables<T> {
                 .write_unaligned(header);
         }
         len as c_int
+    }
+
+    /// Where a neighbour's cache has the header: it ends on a boundary, to be copied in blocks.
+    ///
+    /// # Safety
+    ///
+    /// `cache` must be valid.
+    unsafe fn cached_header(cache: *mut sys::hh_cache) -> *mut T::Header {
+        // The least that `LL_MAX_HEADER` is.
+        const_assert!(size_of::<T::Header>() <= 32);
+        let len = size_of::<T::Header>();
+        let offset = len.next_multiple_of(sys::HH_DATA_MOD as usize) - len;
+        // SAFETY: The field is at least as long as the header and its padding.
+        unsafe { (&raw mut (*cache).hh_data).byte_add(offset).cast() }
+    }
+
+    /// # Safety
+    ///
+    /// Only for the core to call, as `header_ops::cache`.
+    unsafe extern "C" fn cache_header(
+        neighbour: *const sys::neighbour,
+        cache: *mut sys::hh_cache,
+        ethertype: sys::__be16,
+    ) -> c_int {
+        // SAFETY: The core holds the neighbour's lock, and nobody reads the header until it has a
+        // length.
+        unsafe {
+            let destination = (&raw const (*neighbour).ha)
+                .cast::<T::Address>()
+                .read_unaligned();
+            Self::cached_header(cache)
+                .write_unaligned(T::header(u16::from_be(ethertype), destination));
+            Atomic::from_ptr(&raw mut (*cache).hh_len)
+                .store(size_of::<T::Header>() as c_uint, Release);
+        }
+        0
+    }
+
+    /// # Safety
+    ///
+    /// Only for the core to call, as `header_ops::cache_update`.
+    unsafe extern "C" fn update_cached_header(
+        cache: *mut sys::hh_cache,
+        _dev: *const sys::net_device,
+        destination: *const u8,
+    ) {
+        // SAFETY: The core holds the cache's sequence lock, and gives an address of `addr_len` bytes.
+        unsafe {
+            let mut header = Self::cached_header(cache).read_unaligned();
+            T::readdress(
+                &mut header,
+                destination.cast::<T::Address>().read_unaligned(),
+            );
+            Self::cached_header(cache).write_unaligned(header);
+        }
     }
 }

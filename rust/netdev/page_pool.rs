@@ -22,7 +22,7 @@ pub enum Purpose {
 /// A source of equal-sized [`Fragment`]s. Those may outlive it.
 pub struct PagePool {
     raw: NonNull<sys::page_pool>,
-    /// The size asked for, rounded up so that fragments fill a page.
+    /// The size asked for, rounded up to a fair share of a page.
     size: u32,
     leaked: bool,
 }
@@ -31,6 +31,9 @@ pub struct PagePool {
 unsafe impl Send for PagePool {}
 
 impl PagePool {
+    /// No cache line is shared, even where they are long.
+    const ALIGNMENT: usize = 128;
+
     /// Makes a pool of `size`-byte fragments that keeps about `spare` free ones.
     ///
     /// With a `device`, fragments are mapped for it.
@@ -40,8 +43,12 @@ impl PagePool {
         device: Option<&kernel::device::Device>,
         purpose: Purpose,
     ) -> Result<Self> {
-        let size = size.checked_next_power_of_two().ok_or(EINVAL)?;
-        let page_size = size.max(PAGE_SIZE);
+        let page_size = size
+            .checked_next_power_of_two()
+            .ok_or(EINVAL)?
+            .max(PAGE_SIZE);
+        let per_page = page_size / size.max(1).next_multiple_of(Self::ALIGNMENT);
+        let size = page_size / per_page / Self::ALIGNMENT * Self::ALIGNMENT;
 
         let mut params = sys::page_pool_params::default();
         // SAFETY: The members of each union have the same layout, and zero is valid for them.
@@ -52,7 +59,7 @@ impl PagePool {
             )
         };
         fast.order = (page_size / PAGE_SIZE).trailing_zeros();
-        fast.pool_size = spare.div_ceil(page_size / size).max(1).try_into()?;
+        fast.pool_size = spare.div_ceil(per_page).max(1).try_into()?;
         fast.nid = bindings::NUMA_NO_NODE;
         if let Some(device) = device {
             // A `kernel::device::Device` is a transparent wrapper of `struct device`.

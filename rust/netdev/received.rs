@@ -6,7 +6,11 @@ use core::{mem::ManuallyDrop, ops::Range, ptr::NonNull};
 use kernel::prelude::*;
 use zerocopy::Immutable;
 
-use crate::{napi::Context, page_pool::Fragment, skb::Segmentation};
+use crate::{
+    napi::Context,
+    page_pool::{Fragment, PagePool, Purpose},
+    skb::Segmentation,
+};
 
 /// To whom a packet was addressed.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -31,10 +35,22 @@ pub struct Received(NonNull<sys::sk_buff>);
 unsafe impl Send for Received {}
 
 impl Received {
-    /// Room for the stack to pull headers out of a fragment without reallocating.
-    const HEADER_ROOM: usize = 128;
-    /// The least that `NET_SKB_PAD` is on any architecture.
-    const MIN_HEADROOM: usize = 32;
+    /// The longest head. The rest of that room is for the stack to pull headers into.
+    pub const MAX_HEAD: usize = 256;
+    /// For the link header, and a longer one if the packet is forwarded.
+    const HEADROOM: usize = 64;
+
+    /// Makes the pool of the memory that heads are in. Unlike a slab's, it is not zeroed each time.
+    pub(crate) fn pool() -> Result<PagePool> {
+        const SPARE: usize = 128;
+        let shared = size_of::<sys::skb_shared_info>().next_multiple_of(sys::RS_SMP_CACHE_BYTES);
+        PagePool::new(
+            Self::HEADROOM + Self::MAX_HEAD + shared,
+            SPARE,
+            None,
+            Purpose::Receive,
+        )
+    }
 
     /// Makes a packet that has a link header and, from its network header on, a copy of `head`.
     #[inline]
@@ -45,19 +61,24 @@ impl Received {
         kind: PacketType,
         head: &[u8],
     ) -> Option<Self> {
-        const_assert!(size_of::<H>() <= Self::MIN_HEADROOM);
-        let room = u16::try_from(head.len().max(Self::HEADER_ROOM)).ok()?;
-        // SAFETY: The context proves that we are in this instance's poll.
-        let raw = NonNull::new(unsafe { sys::napi_alloc_skb(context.as_raw(), room.into()) })?;
-        // SAFETY: The packet is ours and empty, with `NET_SKB_PAD` bytes of headroom and `room`
-        // bytes of tailroom.
+        const_assert!(size_of::<H>() <= Self::HEADROOM);
+        if head.len() > Self::MAX_HEAD {
+            return None;
+        }
+        let memory = context.allocate_head()?;
+        // SAFETY: We are in a poll, and the memory is ours, with room for the shared part.
+        let raw = unsafe { sys::napi_build_skb(memory.address().cast(), memory.size() as c_uint) };
+        let raw = NonNull::new(raw)?;
+        memory.into_raw();
+        // SAFETY: The packet is ours and empty, and has room for `HEADROOM` and `MAX_HEAD` bytes.
+        // It is marked to return its head to the pool.
         unsafe {
-            // Even without fragments, since GRO merges only packets that agree on this.
             sys::skb_mark_for_recycle(raw.as_ptr());
             let skb = &mut *raw.as_ptr();
+            skb.data = skb.data.add(Self::HEADROOM);
             skb.data.copy_from_nonoverlapping(head.as_ptr(), head.len());
             skb.len = head.len() as u32;
-            skb.tail = skb.tail.wrapping_add(skb.len);
+            skb.tail = (Self::HEADROOM + head.len()) as u32;
 
             let start = skb.data.sub(size_of::<H>());
             start.cast::<H>().write_unaligned(link_header);
@@ -156,8 +177,7 @@ impl Received {
     #[inline]
     pub fn deliver(self, context: &Context, is_alone: bool) {
         let skb = ManuallyDrop::new(self).0.as_ptr();
-        // SAFETY: We own the packet, and are in this instance's poll. The device that the packet
-        // was made for may be another, and gone.
+        // SAFETY: We own the packet, and are in this instance's poll.
         unsafe {
             (*skb)
                 .__bindgen_anon_1

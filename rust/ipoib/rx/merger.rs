@@ -41,7 +41,7 @@ impl Merger {
     }
 
     /// Merges a datagram, or else delivers it. Fails with the counter of the cause.
-    #[inline]
+    #[inline(never)]
     pub(super) fn receive<'a>(
         &mut self,
         context: &Context,

@@ -43,7 +43,7 @@ impl Headers for Segmenter {
         self.template.layout().len
     }
 
-    #[inline]
+    #[inline(always)]
     fn next(&mut self, len: u16, is_last: bool, sum: Option<Sum>) -> &[u8] {
         let (index, offset) = (self.count, self.offset);
         self.count = index.wrapping_add(1);

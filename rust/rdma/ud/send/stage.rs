@@ -292,7 +292,7 @@ impl SendQueue {
                 write_header(
                     start,
                     header_len,
-                    header(needs_sum.then(|| Sum::of_raw(data, len))),
+                    header(needs_sum.then(|| Sum::of(core::slice::from_raw_parts(data, len)))),
                 );
             }
 
@@ -352,10 +352,10 @@ unsafe fn write_header(to: *mut u8, room: u8, header: &[u8]) {
 impl Piece {
     /// # Safety
     ///
-    /// Its packet must be alive.
+    /// Its packet must be alive, and have no pages that can change.
     #[inline]
     unsafe fn sum(&self) -> Sum {
         // SAFETY: By the caller's guarantee.
-        unsafe { Sum::of_raw(self.cpu, self.len) }
+        unsafe { Sum::of(core::slice::from_raw_parts(self.cpu, self.len)) }
     }
 }
