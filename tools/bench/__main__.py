@@ -19,7 +19,6 @@ from .runner import visit
 from .tables import number, report
 
 SUITES = {"ipoib": ipoib.ROWS}
-OUTPUT = CHECKOUT / "build/bench"
 PAGE = CHECKOUT / "Documentation/performance.md"
 
 
@@ -27,7 +26,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="scripts/bench",
         description="Measures the driver against its peers on Debian's kernel, in QEMU. "
-        "Prints tables, and writes JSON and a chart to build/bench/.",
+        "Prints tables, and writes JSON and a chart.",
         allow_abbrev=False,
     )
     add = parser.add_argument
@@ -39,6 +38,13 @@ def parse_arguments() -> argparse.Namespace:
         choices=DRIVERS,
         action="append",
         help=f"may be repeated; default: all, and {OURS} for --profile",
+    )
+    add(
+        "--output",
+        type=Path,
+        default=CHECKOUT / "build/bench",
+        metavar="DIR",
+        help="in the checkout; default: build/bench",
     )
     add("--check", action="store_true", help="fail unless every row meets its target")
     add = parser.add_mutually_exclusive_group().add_argument
@@ -68,7 +74,8 @@ def measure(rows: Sequence[Row]) -> Run:
     with build_image("stock") as image:
         for row, link in visit(image, rows):
             print(f"{row.name}, {link.driver}: ", end="", file=sys.stderr, flush=True)
-            results[row.name].readings[link.driver] = reading = row.measure(link)
+            reading = row.measure(link)
+            results[row.name].record(link.driver, reading)
             print(number(reading.value), row.unit, file=sys.stderr)
         return Run(f"Measured on Linux {image.release}, in QEMU.", list(results.values()))
 
@@ -87,12 +94,12 @@ def publish(run: Run) -> None:
     draw(run, PAGE.with_suffix(".svg"))
 
 
-def benchmark(rows: Sequence[Row], suite: str) -> Run:
+def benchmark(rows: Sequence[Row], stem: Path) -> Run:
+    stem.parent.mkdir(parents=True, exist_ok=True)
     run = measure(rows)
-    OUTPUT.mkdir(parents=True, exist_ok=True)
-    run.save(OUTPUT / f"{suite}.json")
-    draw(run, OUTPUT / f"{suite}.svg")
-    print(f"\n{report(run)}\n\nWrote build/bench/{suite}.json and {suite}.svg.")
+    run.save(stem.with_suffix(".json"))
+    draw(run, stem.with_suffix(".svg"))
+    print(f"\n{report(run)}\n\nWrote {stem}.json and {stem}.svg.")
     return run
 
 
@@ -104,8 +111,10 @@ def execute(options: argparse.Namespace) -> None:
         show_profiles(rows)
     elif options.publish:
         publish(Run.load(options.publish))
-    elif (shortfalls := benchmark(rows, options.suite).shortfalls()) and options.check:
-        raise BenchError("; ".join(f"{r.name}: {r.verdict().lower()}" for r in shortfalls))
+    else:
+        shortfalls = benchmark(rows, options.output / options.suite).shortfalls()
+        if options.check and shortfalls:
+            raise BenchError("; ".join(f"{r.name}: {r.verdict().lower()}" for r in shortfalls))
 
 
 def main() -> int:

@@ -8,7 +8,7 @@ from testing.harness.fabric import MTU
 
 from . import soft_roce
 from .memory import interface_kib
-from .network import PEERS, Setup
+from .link import PEERS, Setup
 from .results import IN_TREE, OURS, PERFTEST, VETH, Target
 from .rows import Row
 from .workloads import Traffic, round_trip
@@ -104,8 +104,11 @@ def _untuned() -> Iterator[Row]:
         yield _cost(f"payload-{size}", UNTUNED, udp(size), NO_WORSE)
     for size in 64, MTU - UDP_HEADERS:
         yield _cost(f"multicast-{size}", UNTUNED, replace(udp(size), to="group"), NO_WORSE)
+    # A switch has too few ports for an adapter for each peer, and 32 SRQs would take 512 MiB.
     to_peers = replace(udp(64), to="peers")
-    yield _cost(f"peers-{PEERS}", UNTUNED, to_peers, NO_WORSE, Setup(many_peers=True, srq=False))
+    yield _cost(
+        f"peers-{len(PEERS)}", UNTUNED, to_peers, NO_WORSE, Setup(far_adapters=32, srq=False)
+    )
     for condition, setup, workloads in (
         ("mtu-4092", Setup(mtu=4092), {"tcp4": tcp(), "udp-bulk": udp_bulk(4092)}),
         ("to-in-tree", Setup(far_driver=IN_TREE), TYPICAL),
@@ -117,7 +120,9 @@ def _untuned() -> Iterator[Row]:
             yield _cost(f"{condition}-{name}", UNTUNED, traffic, NO_WORSE, setup)
     for name, traffic in TYPICAL.items():
         unit, setup = f"microseconds/{traffic.unit}", Setup(wall_clock=True)
-        yield Row(f"wall-clock-{name}", UNTUNED, unit, traffic.microseconds, NO_WORSE, setup)
+        yield Row(
+            f"wall-clock-{name}", UNTUNED, unit, traffic.scaled(1 / 8).microseconds, NO_WORSE, setup
+        )
 
 
 def _soft_roce() -> Iterator[Row]:
@@ -130,8 +135,7 @@ def _soft_roce() -> Iterator[Row]:
                 name, bound = f"roce-{kind}-{size}-rate-{rate}", partial(measure, size, rate)
                 yield Row(name, SOFT_ROCE, unit, bound, Target(), ON_ROCE, drivers)
     for name, traffic in TYPICAL.items():
-        shorter = replace(traffic, count=traffic.count // 4)
-        yield _cost(f"roce-{name}", SOFT_ROCE, shorter, Target(), ON_ROCE, [OURS])
+        yield _cost(f"roce-{name}", SOFT_ROCE, traffic.scaled(1 / 4), Target(), ON_ROCE, [OURS])
 
 
 ROWS = [*_workloads(), *_resources(), *_sweep(), *_untuned(), *_soft_roce()]

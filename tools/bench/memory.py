@@ -1,11 +1,13 @@
 """The kernel memory that an interface holds, found by taking it away."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
+from testing.harness.hwsim import Simulator
 from vm import Guest
 
-from .network import Link
+from .link import Link
 from .results import Reading
 from .workloads import Traffic
 
@@ -35,13 +37,28 @@ def _freed_by_unloading(guest: Guest, module: str) -> int:
     return _used(before) - _used(after)
 
 
+@contextmanager
+def _unplugged(simulator: Simulator) -> Iterator[None]:
+    assert simulator.manager.configuration
+    partitions, options = simulator.manager.configuration
+    simulator.manager.stop()
+    for hca in simulator.hcas:
+        hca.set(plugged=0)
+    yield
+    for hca in simulator.hcas:
+        hca.set(plugged=1)
+    simulator.manager.start(partitions, None, **options)
+    simulator.await_active()
+
+
 def interface_kib(traffic: Sequence[Traffic], link: Link) -> Reading:
     """The mean of the sender's and the receiver's, with its queues. It ends the link."""
     for workload in traffic:
         workload.send(link)
     guest = link.near.guest
     with_interfaces = _freed_by_unloading(guest, link.driver)
-    with link.network.unplugged():
+    assert link.simulator
+    with _unplugged(link.simulator):
         guest.run(f"modprobe {link.driver}")
         module_alone = _freed_by_unloading(guest, link.driver)
     return Reading((with_interfaces - module_alone) / 2 / 1024)

@@ -8,16 +8,16 @@ import bisect
 import statistics
 import subprocess
 from collections import Counter
-from dataclasses import replace
 from pathlib import Path
 
-from .network import Link
+from .link import Link
 from .tables import table
 from .workloads import Traffic
 
-PERIOD_NS = 20_011
+PERIOD_NS = 79_999
+"""Long, because a sample takes microseconds, in which the fabric would move unobserved."""
 JITTER_NS = 400
-LENGTHENING = 6
+LENGTHENING = 16
 SHOWN = 60
 KERNEL_START = 1 << 63
 
@@ -71,7 +71,7 @@ def profile(traffic: Traffic, link: Link) -> str:
     )
     with traffic.prepared(link):
         plain = traffic.send(link)
-        sampled = replace(traffic, count=traffic.count * LENGTHENING).send(link, record)
+        sampled = traffic.scaled(LENGTHENING).send(link, record)
     link.script(f"cp /tmp/perf.data {data}")
 
     # Sampling takes time of its own, so the shares are applied to the undisturbed run.

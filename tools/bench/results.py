@@ -42,6 +42,12 @@ class Result:
     readings: dict[str, Reading]
     """By driver."""
 
+    def record(self, driver: str, reading: Reading) -> None:
+        """Of repeated readings keeps the least, since a busy host only adds time."""
+        self.readings[driver] = min(
+            reading, self.readings.get(driver, reading), key=lambda r: r.value
+        )
+
     def ratio(self) -> float | None:
         """How many times better than ib_ipoib ours is."""
         ours, theirs = self.readings.get(OURS), self.readings.get(IN_TREE)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
-from .network import Link, Setup
+from .link import Link, Setup
 from .results import IN_TREE, OURS, BenchError, Reading, Target
 from .workloads import Traffic
 

@@ -6,8 +6,12 @@ from pathlib import Path
 
 from vm import Guest, Image, Machine
 
-from .network import Link, Network
+from .link import Link
+from .network import RoceNetwork, SimulatedNetwork
 from .rows import Row
+
+WALL_CLOCK_TURNS = 3
+"""The drivers take turns, so that a busy spell of the host does not fall on one alone."""
 
 
 def visit(image: Image, rows: Sequence[Row]) -> Iterator[tuple[Row, Link]]:
@@ -23,8 +27,9 @@ def visit(image: Image, rows: Sequence[Row]) -> Iterator[tuple[Row, Link]]:
 def _visit_in(guest: Guest, rows: Sequence[Row]) -> Iterator[tuple[Row, Link]]:
     for setup in dict.fromkeys(row.setup for row in rows):
         sharing = [row for row in rows if row.setup == setup]
-        network = Network(guest, setup)
-        for driver in dict.fromkeys(driver for row in sharing for driver in row.drivers):
+        network = (RoceNetwork if setup.roce else SimulatedNetwork)(guest, setup)
+        drivers = list(dict.fromkeys(driver for row in sharing for driver in row.drivers))
+        for driver in drivers * (WALL_CLOCK_TURNS if setup.wall_clock else 1):
             link = network.connect(driver)
             yield from ((row, link) for row in sharing if driver in row.drivers)
             network.disconnect()

@@ -8,13 +8,15 @@ from testing.harness.node import Node
 from testing.harness.polling import eventually
 from testing.harness.roce import rdma_device, underlay_address
 
-from .network import Link
+from .link import Link
 from .results import PERFTEST, Reading
 from .workloads import Traffic
 
 HEADERS = 4 + 20 + 8
 """IPoIB, IPv4 and UDP."""
-PACKETS = 2048
+PACKETS = 4096
+PERFTEST_PACKETS = 8 * PACKETS
+"""It has no warm-up, and its receiver's clock starts a time slice late."""
 SAMPLES = 24
 IPV4_GID_INDEX = 1
 
@@ -47,7 +49,7 @@ def _ib_send_bw(size: int, rate: int, link: Link) -> Reading:
     def command(node: Node) -> str:
         return (
             f"ib_send_bw --connection UD --ib-dev {rdma_device(node)} --gid-index {IPV4_GID_INDEX} "
-            f"--size {size} --cq-mod {rate} --iters {PACKETS} --rx-depth {PACKETS} "
+            f"--size {size} --cq-mod {rate} --iters {PERFTEST_PACKETS} --rx-depth {PACKETS} "
             f"--events --noPeak --CPU-freq --out_json --out_json_file /tmp/{node.name}.json"
         )
 

@@ -6,13 +6,14 @@ import statistics
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
-from .network import GROUP, Link
+from testing.harness.hwsim import DEBUGFS
+
+from .link import GROUP, PEERS, Link
 from .results import BenchError, Reading
 
-WALL_CLOCK_ATTEMPTS = 5
 # Seconds on the guest's clock. A lost request or a stalled queue would otherwise hang the run.
 ICOUNT_TIMEOUT, WALL_CLOCK_TIMEOUT = 20, 120
 
@@ -32,11 +33,8 @@ for setting in 'dst_mac 02:00:00:00:00:01' 'src_min {GENERATOR}' 'src_max {GENER
 STOP_FORWARDING = "ip link del generator; echo 0 >/proc/sys/net/ipv4/ip_forward"
 
 
-def _totals(text: str) -> Counter[str]:
-    totals = Counter[str]()
-    for name, value in re.findall(r"(\w+) (\d+)", text):
-        totals[name] += int(value)
-    return totals
+def _counters(text: str | None) -> Counter[str]:
+    return Counter({name: int(value) for name, value in re.findall(r"(\w+) (\d+)", text or "")})
 
 
 @dataclass(frozen=True)
@@ -45,6 +43,8 @@ class Window:
 
     units: float
     """Delivered."""
+    lost: float
+    """The share of the messages that were not."""
     start_ns: int
     end_ns: int
     idle_ns: int
@@ -70,7 +70,8 @@ class Window:
             "fabric drops": sum(n for name, n in self.fabric.items() if name.startswith("drop_")),
         }
         packets = self.fabric["tx_messages"]
-        return {name: count / packets for name, count in counts.items()} if packets else {}
+        events = {name: count / packets for name, count in counts.items()} if packets else {}
+        return events | ({"lost": self.lost} if self.lost else {})
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,9 @@ class Traffic:
     def unit(self) -> str:
         return "KiB" if self.kib_each else "packet"
 
+    def scaled(self, factor: float) -> Self:
+        return replace(self, count=round(self.count * factor))
+
     @contextmanager
     def prepared(self, link: Link) -> Iterator[None]:
         with ExitStack() as undo:
@@ -112,12 +116,15 @@ class Traffic:
     def send(self, link: Link, wrapper: str = "") -> Window:
         """Needs `prepared`. `wrapper` is a command that runs its arguments."""
         far = link.far
-        addresses = {"ipv4": far.ipv4, "ipv6": far.ipv6, "group": GROUP, "peers": link.peers}
+        addresses = {"ipv4": far.ipv4, "ipv6": far.ipv6, "group": GROUP, "peers": " ".join(PEERS)}
         timeout = WALL_CLOCK_TIMEOUT if link.setup.wall_clock else ICOUNT_TIMEOUT
         words = [
             *(wrapper, f"timeout {timeout} load", self.command, far.name, addresses[self.to]),
             *(self.options, self._source(link)),
-            *(f"--warm-up {self.count // 2} --count {self.count}", f"--watch {link.counter_files}"),
+            *(
+                f"--warm-up {self.count // 2} --count {self.count}",
+                f"--watch {DEBUGFS}/counters" if link.simulator else "",
+            ),
             "" if link.setup.wall_clock else "--idle",
         ]
         report = json.loads(link.near.run(" ".join(words)))
@@ -125,10 +132,11 @@ class Traffic:
             raise BenchError(f"{link.driver} delivered nothing")
         return Window(
             report["delivered"] * (self.kib_each or 1),
+            max(0, 1 - report["delivered"] / self.count),
             report["start_ns"],
             report["end_ns"],
             report["idle_ns"],
-            _totals(report["after"]) - _totals(report["before"]),
+            _counters(report["after"]) - _counters(report["before"]),
         )
 
     def instructions(self, link: Link) -> Reading:
@@ -143,10 +151,10 @@ class Traffic:
         return Reading(self.instructions(link).events[name])
 
     def microseconds(self, link: Link) -> Reading:
-        """On the wall clock, with the fabric's work. A busy host only adds, so takes the least."""
+        """On the wall clock, with the fabric's work."""
         with self.prepared(link):
-            windows = [self.send(link) for _ in range(WALL_CLOCK_ATTEMPTS)]
-        return Reading(min(window.busy_ns / window.units for window in windows) / 1000)
+            window = self.send(link)
+        return Reading(window.busy_ns / window.units / 1000)
 
 
 def round_trip(options: str, link: Link) -> Reading:

@@ -4,6 +4,7 @@ import argparse
 import signal
 import sys
 
+from testing.harness.hwsim import Hca
 from testing.harness.node import Node
 from testing.harness.polling import eventually
 from testing.harness.roce import SoftRoce
@@ -27,7 +28,27 @@ def start_roce(terminal: Terminal) -> list[Node]:
     return fabric.nodes
 
 
-FABRICS = {"roce": start_roce}
+def start_infiniband(terminal: Terminal) -> list[Node]:
+    comment("Two simulated InfiniBand adapters on a switch, which OpenSM brings up.")
+    terminal.type("modprobe -a ib_umad ib_hwsim")
+    terminal.type("OSM_CACHE_DIR=/run opensm --daemon --sweep 0")
+    for index in 0, 1:
+        Hca(terminal.guest, index).await_state()
+    terminal.type("iblinkinfo --cas-only")
+
+    near, far = nodes = [Node(terminal.guest, number) for number in (1, 2)]
+    comment("Each node is a network namespace. The first gets this driver, the second ib_ipoib.")
+    terminal.type(f"{INSMOD} ports=hwsim0 coexist=1")
+    terminal.type("modprobe ib_ipoib")
+    (theirs,) = Hca(terminal.guest, 1).interfaces()
+    for node, name in (near, "ib0"), (far, theirs):
+        terminal.type(f"ip netns add {node.name}")
+        terminal.type(f"ip link set {name} netns {node.name} name ib0")
+        terminal.type("ethtool -i ib0 | grep driver", node)
+    return nodes
+
+
+FABRICS = {"roce": start_roce, "ib": start_infiniband}
 
 
 def bring_up(terminal: Terminal, nodes: list[Node]) -> None:
@@ -44,7 +65,7 @@ def send_traffic(terminal: Terminal, near: Node, far: Node) -> None:
     terminal.type(f"ping -c 3 -i 0.2 {far.ipv4}", near)
     terminal.type("iperf3 --server --one-off --daemon", far)
     eventually(lambda: far.run("ss -H --tcp --listening"))
-    terminal.type(f"iperf3 --client {far.ipv4} --bytes 32M", near)
+    terminal.type(f"iperf3 --client {far.ipv4} --bytes 32M --interval 0.1", near)
 
 
 def show_signaling(terminal: Terminal, node: Node) -> None:

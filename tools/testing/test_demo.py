@@ -13,7 +13,7 @@ def make_demo(fabric):
     return subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("name", ["RoCE"])
+@pytest.mark.parametrize("name", ["RoCE", "ib"])
 def test_demo_confirms_the_rate(name):
     done = make_demo(name)
     assert done.returncode == 0, done.stdout + done.stderr
