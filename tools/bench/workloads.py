@@ -33,8 +33,8 @@ for setting in 'dst_mac 02:00:00:00:00:01' 'src_min {GENERATOR}' 'src_max {GENER
 STOP_FORWARDING = "ip link del generator; echo 0 >/proc/sys/net/ipv4/ip_forward"
 
 
-def _counters(text: str | None) -> Counter[str]:
-    return Counter({name: int(value) for name, value in re.findall(r"(\w+) (\d+)", text or "")})
+def _counters(text: str) -> Counter[str]:
+    return Counter({name: int(value) for name, value in re.findall(r"(\w+) (\d+)", text)})
 
 
 @dataclass(frozen=True)
@@ -123,20 +123,23 @@ class Traffic:
             *(self.options, self._source(link)),
             *(
                 f"--warm-up {self.count // 2} --count {self.count}",
-                f"--watch {DEBUGFS}/counters" if link.simulator else "",
+                f"--watch {DEBUGFS}/{{counters,time}}" if link.simulator else "",
             ),
             "" if link.setup.wall_clock else "--idle",
         ]
         report = json.loads(link.near.run(" ".join(words)))
         if not report["delivered"]:
             raise BenchError(f"{link.driver} delivered nothing")
+        fabric = _counters(report["after"]) - _counters(report["before"])
+        if link.simulator and not (fabric["time_ns"] and fabric["tx_messages"]):
+            raise BenchError(f"{DEBUGFS} shows no time or no messages for this traffic")
         return Window(
             report["delivered"] * (self.kib_each or 1),
             max(0, 1 - report["delivered"] / self.count),
             report["start_ns"],
             report["end_ns"],
             report["idle_ns"],
-            _counters(report["after"]) - _counters(report["before"]),
+            fabric,
         )
 
     def instructions(self, link: Link) -> Reading:

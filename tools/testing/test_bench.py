@@ -47,7 +47,7 @@ def test_bench_tables_and_chart_come_from_the_json(tmp_path):
     ]
     Run("Somewhere.", results).save(tmp_path / "run.json")
     run = Run.load(tmp_path / "run.json")
-    cells = "tcp4 instructions/KiB 2,000 5,500 2.75x 2.5x met".split()
+    cells = ["tcp4", "instructions/KiB", "2,000", "5,500", "2.75x", "2.5x", "met"]
     assert cells in [line.replace("|", " ").split() for line in report(run).splitlines()]
     draw(run, tmp_path / "run.svg")
     labels = {text.strip() for text in ElementTree.parse(tmp_path / "run.svg").getroot().itertext()}

@@ -10,7 +10,7 @@ use clap::Args;
 use nix::time::{clock_gettime, ClockId};
 use serde_json::{json, Value};
 use std::{
-    fs,
+    fs, io,
     path::PathBuf,
     process,
     sync::{
@@ -35,16 +35,17 @@ pub struct Window {
     /// Measures idle time too. It needs one CPU, whose clock counts instructions.
     #[arg(long)]
     idle: bool,
-    /// A file to read before and after.
-    #[arg(long)]
-    watch: Option<PathBuf>,
+    /// Files to read before and after.
+    #[arg(long, num_args = 1..)]
+    watch: Vec<PathBuf>,
 }
 
 impl Window {
     pub fn measure(&self, tasks: Vec<Task>) -> Result<Value> {
         let idle = self.idle.then(IdleClock::start).transpose()?;
         let idle_ns = || idle.as_ref().map_or(0, IdleClock::now_ns);
-        let watched = || self.watch.as_ref().map(fs::read_to_string).transpose();
+        let watched =
+            || -> io::Result<String> { self.watch.iter().map(fs::read_to_string).collect() };
         let barrier = Barrier::new(tasks.len() + 1);
         let received = AtomicU64::new(0);
         let round = || {
@@ -107,7 +108,7 @@ mod tests {
             warm_up: 1000,
             count: 10,
             idle: false,
-            watch: None,
+            watch: Vec::new(),
         };
         let sender: Task = Box::new(|_| Ok(0));
         let lossy_receiver: Task = Box::new(|count| Ok(count - 3));
