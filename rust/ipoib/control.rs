@@ -6,7 +6,11 @@
 //! data path exactly when the interface is up and the link works. The RTNL comes before the mutex,
 //! and the transmit queue's lock after it.
 
-use kernel::{prelude::*, sync::Arc, time::Delta};
+use kernel::{
+    prelude::*,
+    sync::Arc,
+    time::{Delta, Instant, Monotonic},
+};
 use netdev::{Level, Rtnl};
 use rdma::PortAttributes;
 
@@ -26,6 +30,8 @@ use resolver::Resolver;
 
 /// How soon to look at the link again, when something could not be done.
 const RETRY_DELAY: Delta = Delta::from_millis(250);
+/// A port raises no event when its cable is plugged in or pulled before it has been configured.
+const INACTIVE_PORT_DELAY: Delta = Delta::from_secs(5);
 
 struct Running {
     parameters: Parameters,
@@ -37,10 +43,10 @@ pub(crate) struct Control {
     link: KBox<dyn Link>,
     is_up: bool,
     running: Option<Running>,
-    problem: Option<Problem>,
     /// What the log last said.
     logged: Option<Problem>,
-    needs_retry: bool,
+    /// When to look at the link again, unless an event comes first.
+    retry_at: Option<Instant<Monotonic>>,
     needs_subscribing: bool,
 }
 
@@ -50,9 +56,8 @@ impl Control {
             link,
             is_up: false,
             running: None,
-            problem: None,
             logged: None,
-            needs_retry: false,
+            retry_at: None,
             needs_subscribing: false,
         }
     }
@@ -63,11 +68,12 @@ impl Control {
 
     pub(crate) fn open(&mut self, interface: &Arc<Interface>, rtnl: &Rtnl) -> Result {
         self.is_up = true;
-        self.reconcile(interface, rtnl);
-        if let Some(Problem::Failed(_, error)) = self.problem {
+        if let Err(Problem::Failed(_, error)) = self.follow(interface, rtnl) {
             self.stop(interface, rtnl);
             return Err(error);
         }
+        // What is known of the port may be old, so the worker says what is wrong with it.
+        interface.events.link_changed.raise();
         Ok(())
     }
 
@@ -79,13 +85,22 @@ impl Control {
         self.link.disconnect(rtnl);
     }
 
-    /// Makes the data path and the carrier agree with the link.
+    /// Acts on the last update, and reports what is wrong.
     pub(crate) fn reconcile(&mut self, interface: &Arc<Interface>, rtnl: &Rtnl) {
-        if !self.is_up {
-            return;
+        if self.is_up {
+            let problem = self.follow(interface, rtnl).err();
+            self.report(interface, problem.or_else(|| self.link.complaint()));
         }
+    }
+
+    /// Makes the data path and the carrier agree with the link.
+    fn follow(&mut self, interface: &Arc<Interface>, rtnl: &Rtnl) -> Result<(), Problem> {
         let wanted = self.link.connect(rtnl);
-        if self.running.as_ref().map(|running| &running.parameters) != wanted.as_ref().ok() {
+        if self
+            .running
+            .as_ref()
+            .is_some_and(|running| Ok(&running.parameters) != wanted.as_ref())
+        {
             self.halt(interface);
         }
         let outcome = wanted.and_then(|parameters| match self.running {
@@ -95,17 +110,22 @@ impl Control {
                 .map_err(|error| Problem::Failed("start the queue pair", error)),
         });
         interface.netdev.set_carrier(rtnl, outcome.is_ok());
-        self.report(interface, outcome.err().or_else(|| self.link.complaint()));
+        outcome
     }
 
     fn report(&mut self, interface: &Interface, problem: Option<Problem>) {
-        self.needs_retry |= matches!(problem, Some(Problem::Failed(..)));
-        self.problem = problem;
+        match problem {
+            Some(Problem::Failed(..)) => self.retry_later(),
+            Some(Problem::PortDown | Problem::PortUnconfigured) => {
+                self.retry_after(INACTIVE_PORT_DELAY)
+            }
+            _ => (),
+        }
         match problem {
             None => self.logged = None,
             Some(Problem::Joining) => (),
             Some(_) if problem == self.logged => (),
-            Some(_) if !netdev::ratelimit() => self.needs_retry = true,
+            Some(_) if !netdev::ratelimit() => self.retry_later(),
             Some(new) => {
                 interface.netdev.log(Level::Notice, fmt!("{new}"));
                 self.logged = problem;
@@ -176,12 +196,18 @@ impl Control {
 
     /// Has the worker look at the link again soon.
     pub(crate) fn retry_later(&mut self) {
-        self.needs_retry = true;
+        self.retry_after(RETRY_DELAY);
     }
 
-    /// Whether [`Self::retry_later`] was called, or a step failed, since this was last asked.
+    fn retry_after(&mut self, delay: Delta) {
+        self.retry_at = Some(Instant::now() + delay);
+    }
+
+    /// Whether the time for that has come. An earlier wake-up must not turn it into a busy loop.
     pub(crate) fn take_retry(&mut self) -> bool {
-        core::mem::take(&mut self.needs_retry)
+        self.retry_at
+            .take_if(|at| at.elapsed() >= Delta::ZERO)
+            .is_some()
     }
 
     /// The part of the worker's job that needs no RTNL. Returns when it is next due.
@@ -213,7 +239,11 @@ impl Control {
                 resolver.answer(interface, destination, answer);
             }
         });
-        let retry = (self.needs_retry || self.needs_subscribing).then_some(RETRY_DELAY);
-        [next_sweep, next_poll, retry].into_iter().flatten().min()
+        let retry = self.retry_at.map(|at| at - Instant::now());
+        let resubscribe = self.needs_subscribing.then_some(RETRY_DELAY);
+        [next_sweep, next_poll, retry, resubscribe]
+            .into_iter()
+            .flatten()
+            .min()
     }
 }

@@ -97,7 +97,8 @@ impl<R> Exchange<R> {
     }
 }
 
-/// Whether `error` is the administrator's "no", and not a failure to reach it.
+/// Whether `error` is a "no" from the administrator's host. That host says no to everything once
+/// the administrator has died, and the core hides the difference.
 pub fn is_refusal(error: Error) -> bool {
     error == EINVAL
 }

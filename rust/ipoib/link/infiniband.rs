@@ -162,7 +162,7 @@ impl Link for Infiniband {
                 let answer = match query.outcome() {
                     None => return true,
                     Some(Ok(path)) => Answer::Found(Path::Infiniband(path)),
-                    Some(Err(error)) if sa::is_refusal(error) => Answer::Unreachable,
+                    // Even a refusal may only mean that the administrator has died.
                     Some(Err(_)) => Answer::Unknown,
                 };
                 answers(*destination, answer);

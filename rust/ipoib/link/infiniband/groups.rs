@@ -4,7 +4,11 @@
 //! pattern for the others.
 
 use kernel::{prelude::*, sync::Arc, time::Delta};
-use rdma::{sa, ud::QueuePair, Gid, Path};
+use rdma::{
+    sa::{self, PathQuery},
+    ud::QueuePair,
+    Gid, Path,
+};
 
 use super::{
     group::{Context, Group},
@@ -23,6 +27,8 @@ pub(super) struct Groups {
     broadcast: Group,
     /// The last that was heard of the broadcast group, or the error of the last attempt, if any.
     link: Result<sa::Group, Option<Error>>,
+    /// A question that a live administrator always answers, to tell whether a refusal was its.
+    probe: Option<PathQuery>,
     /// Sorted by GID.
     others: KVVec<Group>,
     /// Whether some group may be backing off.
@@ -33,7 +39,6 @@ pub(super) struct Groups {
 fn answer(outcome: &Result<sa::Group>) -> Answer {
     match outcome {
         Ok(record) => Answer::Found(Path::Infiniband(record.path)),
-        Err(error) if sa::is_refusal(*error) => Answer::Unreachable,
         Err(_) => Answer::Unknown,
     }
 }
@@ -47,6 +52,7 @@ impl Groups {
         Self {
             broadcast,
             link: Err(None),
+            probe: None,
             others: KVVec::new(),
             has_deadline: false,
             context: Context {
@@ -168,15 +174,35 @@ impl Groups {
 
     /// Returns whether an attempt has just failed.
     fn advance_broadcast(&mut self, answers: &mut Answers<'_>) -> bool {
+        if let Some(probed) = self.probe.as_ref().and_then(PathQuery::outcome) {
+            self.probe = None;
+            self.set_link(Err(if probed.is_ok() { EINVAL } else { ETIMEDOUT }));
+        }
         let Some(outcome) = self.broadcast.advance(&self.context, None) else {
             return false;
         };
-        // Switches go on forwarding without a subnet manager, so only its refusal ends the link.
-        if self.link.is_err() || !matches!(answer(&outcome), Answer::Unknown) {
-            self.link = outcome.map_err(Some);
-            self.context.events.link_changed.raise();
+        match outcome {
+            Err(error) if sa::is_refusal(error) => {
+                let Context { member, events, .. } = &self.context;
+                let news = events.membership_changed.clone();
+                self.probe =
+                    PathQuery::start(&member.source, member.source.gid(), member.pkey, 0, news)
+                        .ok();
+            }
+            _ => {
+                self.probe = None;
+                self.set_link(outcome);
+            }
         }
         answers(self.broadcast.gid, answer(&outcome));
         outcome.is_err()
+    }
+
+    /// Switches go on forwarding without a subnet manager, so only its refusal ends the link.
+    fn set_link(&mut self, outcome: Result<sa::Group>) {
+        if self.link.is_err() || outcome.err().is_none_or(sa::is_refusal) {
+            self.link = outcome.map_err(Some);
+            self.context.events.link_changed.raise();
+        }
     }
 }
