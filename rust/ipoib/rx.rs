@@ -17,6 +17,7 @@ use crate::{
     interface::Interface,
     link::Parameters,
     moderation::StreamDetector,
+    segments::Front,
     stats::RxStats,
     wire::{Encapsulation, HardwareAddress, LinkHeader},
 };
@@ -85,7 +86,7 @@ impl Poller for Receiver {
             let len = datagram.bytes().len().wrapping_sub(Encapsulation::LEN);
             let outcome = if datagram.is_truncated() {
                 Err(&stats.oversized)
-            } else if is_alone || datagram.bytes().len() <= Encapsulation::LEN + COPY_BREAK {
+            } else if is_alone || datagram.bytes().len() < size_of::<Front>() {
                 self.merger.flush(context, stats);
                 deliver(context, stats, datagram, kind, is_alone)
             } else {

@@ -50,6 +50,10 @@ fn word(bytes: &[u8], at: usize) -> Option<u16> {
     field(bytes, at).map(u16::from_be_bytes)
 }
 
+/// The start of a datagram. It is longer than any `u8` offset plus that of a field, so reading one
+/// needs no check.
+pub(crate) type Front = [u8; 256 + 32];
+
 /// Where the headers of a datagram are. They end within 255 bytes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Layout {
@@ -130,7 +134,7 @@ impl Layout {
 
     /// A number that is the same for all packets of a flow, and seldom for others.
     #[inline]
-    pub(crate) fn flow_key(&self, datagram: &[u8]) -> Option<u64> {
+    pub(crate) fn flow_key(&self, datagram: &Front) -> Option<u64> {
         let source_end = if self.is_ipv6 {
             IPV6_ADDRESSES + 16
         } else {
@@ -151,7 +155,7 @@ impl Layout {
 
     /// Whether the sender has asked for what has come so far to be delivered.
     #[inline]
-    pub(crate) fn is_pushed(&self, datagram: &[u8]) -> bool {
+    pub(crate) fn is_pushed(&self, datagram: &Front) -> bool {
         self.tcp_flags(datagram)
             .is_some_and(|flags| flags & PSH != 0)
     }
@@ -183,9 +187,9 @@ pub(crate) struct Segment {
 
 /// The headers of a packet, with all that varies between its segments taken out of the sums.
 pub(crate) struct Template {
-    /// Longer than any `u8` offset plus that of a field, so that no index can be out of range.
-    bytes: [u8; 256 + TCP_END],
+    bytes: Front,
     layout: Layout,
+    checksum_at: u8,
     id: u16,
     sequence: u32,
     flags: u16,
@@ -195,7 +199,7 @@ pub(crate) struct Template {
     transport_sum: Sum,
     /// The length and the flags that `bytes` has, and the sums with those. In a long packet only
     /// the first and the last segment change them.
-    shape: Option<(u16, u16)>,
+    shape: u64,
     shaped_ip_sum: Sum,
     shaped_pseudo_sum: Sum,
     shaped_sum: Sum,
@@ -204,7 +208,7 @@ pub(crate) struct Template {
 impl Template {
     pub(crate) fn new() -> Self {
         Self {
-            bytes: [0; 256 + TCP_END],
+            bytes: [0; size_of::<Front>()],
             layout: Layout {
                 is_ipv6: false,
                 transport: Transport::Udp,
@@ -217,7 +221,8 @@ impl Template {
             ip_sum: Sum::default(),
             pseudo_sum: Sum::default(),
             transport_sum: Sum::default(),
-            shape: None,
+            shape: 0,
+            checksum_at: 0,
             shaped_ip_sum: Sum::default(),
             shaped_pseudo_sum: Sum::default(),
             shaped_sum: Sum::default(),
@@ -254,7 +259,8 @@ impl Template {
         self.bytes
             .get_mut(..len)?
             .copy_from_slice(datagram.get(..len)?);
-        (self.layout, self.shape) = (layout, None);
+        (self.layout, self.shape) = (layout, 0);
+        self.checksum_at = layout.checksum_at().try_into().ok()?;
         if !layout.is_ipv6 {
             self.id = u16::from_be_bytes(self.take(IPV4_ID));
             self.take::<2>(IPV4_LENGTH);
@@ -328,20 +334,18 @@ impl Template {
         self.put(transport + at, value.to_be_bytes());
         self.shaped_pseudo_sum = self.pseudo_sum + length_from(transport);
         self.shaped_sum = self.shaped_pseudo_sum + self.transport_sum + value;
-        self.shape = Some((payload_len, flags));
+        self.shape = shape(payload_len, flags);
     }
 
-    /// The headers of `segment`. Without the sum of its payload, the checksum is left for the
-    /// adapter or the stack to complete.
+    /// Writes all of the headers of `segment` but the TCP or UDP checksum.
     #[inline(always)]
-    pub(crate) fn headers(&mut self, segment: Segment, payload_sum: Option<Sum>) -> &[u8] {
+    fn prepare(&mut self, segment: Segment) {
         let not_first = if segment.index > 0 { CWR } else { 0 };
         let not_last = if segment.is_last { 0 } else { FIN | PSH };
         let flags = self.flags & !(not_first | not_last);
-        if self.shape != Some((segment.len, flags)) {
+        if self.shape != shape(segment.len, flags) {
             self.reshape(segment.len, flags);
         }
-
         if !self.layout.is_ipv6 {
             let id = self.id.wrapping_add(segment.index);
             self.put(IPV4_ID, id.to_be_bytes());
@@ -350,74 +354,80 @@ impl Template {
                 (self.shaped_ip_sum + id).checksum().to_be_bytes(),
             );
         }
-        let transport = usize::from(self.layout.transport_offset);
-        let partial = |this: &Self| this.shaped_pseudo_sum.fold();
         if self.layout.transport == Transport::Tcp {
-            let sequence = self.sequence.wrapping_add(segment.offset);
-            self.put(transport + TCP_SEQUENCE, sequence.to_be_bytes());
-            let checksum = payload_sum.map_or_else(
-                || partial(self),
-                |sum| (sum + self.shaped_sum + sequence).checksum(),
-            );
-            self.put(
-                transport + Transport::Tcp.checksum_offset(),
-                checksum.to_be_bytes(),
-            );
-        } else {
-            let checksum = payload_sum.map_or_else(
-                || partial(self),
-                |sum| (sum + self.shaped_sum).nonzero_checksum(),
-            );
-            self.put(
-                transport + Transport::Udp.checksum_offset(),
-                checksum.to_be_bytes(),
-            );
+            let at = usize::from(self.layout.transport_offset) + TCP_SEQUENCE;
+            self.put(at, self.sequence.wrapping_add(segment.offset).to_be_bytes());
         }
+    }
+
+    /// The TCP or UDP checksum of the segment that was last prepared.
+    #[inline(always)]
+    fn checksum(&self, segment: Segment, payload_sum: Sum) -> u16 {
+        let sum = payload_sum + self.shaped_sum;
+        match self.layout.transport {
+            Transport::Tcp => (sum + self.sequence.wrapping_add(segment.offset)).checksum(),
+            Transport::Udp => sum.nonzero_checksum(),
+        }
+    }
+
+    /// The headers of `segment`. Without the sum of its payload, the checksum is left for the
+    /// adapter or the stack to complete.
+    #[inline(always)]
+    pub(crate) fn headers(&mut self, segment: Segment, payload_sum: Option<Sum>) -> &[u8] {
+        self.prepare(segment);
+        let checksum = match payload_sum {
+            Some(sum) => self.checksum(segment, sum),
+            None => self.shaped_pseudo_sum.fold(),
+        };
+        self.put(self.checksum_at.into(), checksum.to_be_bytes());
         &self.bytes[..self.layout.len.into()]
     }
 
-    /// Whether `datagram` has the headers of `segment`. Without the sum of its payload, its
-    /// checksum is taken on trust.
+    /// Whether `datagram` has the headers of `segment`. The sum of its payload is asked for only
+    /// if all else agrees. Without one, the checksum is taken on trust.
     #[inline(always)]
     pub(crate) fn matches(
         &mut self,
-        datagram: &[u8],
+        datagram: &Front,
         segment: Segment,
-        payload_sum: Option<Sum>,
+        payload_sum: impl FnOnce() -> Option<Sum>,
     ) -> bool {
-        let len = self.headers(segment, payload_sum).len();
-        if payload_sum.is_none() {
-            let at = self.layout.checksum_at();
-            match field::<2>(datagram, at) {
+        self.prepare(segment);
+        let checksum = word(datagram, self.checksum_at.into()).unwrap_or(0);
+        self.put(self.checksum_at.into(), checksum.to_be_bytes());
+        are_equal(datagram, &self.bytes, self.layout.len)
+            && match payload_sum() {
+                Some(sum) => checksum == self.checksum(segment, sum),
                 // UDP without a checksum would gain one when it is segmented again.
-                None | Some([0, 0]) => return false,
-                Some(checksum) => self.put(at, checksum),
+                None => checksum != 0,
             }
-        }
-        datagram
-            .get(..len)
-            .zip(self.bytes.get(..len))
-            .is_some_and(|(a, b)| are_equal(a, b))
     }
 }
 
-/// For slices of one length, which no headers are too short for. `memcmp()` takes thrice as long.
+/// A length of payload and TCP flags, as one number that is never zero.
+#[inline]
+fn shape(payload_len: u16, flags: u16) -> u64 {
+    (1 << 32) | (u64::from(payload_len) << 16) | u64::from(flags)
+}
+
+/// Whether the first `len` bytes are, which are no fewer than the shortest headers. `memcmp()`
+/// takes thrice as long.
 #[inline(always)]
-fn are_equal(a: &[u8], b: &[u8]) -> bool {
-    const BLOCK: usize = IPV4_END + UDP_END;
-    let differences = |at: usize| {
-        let words = |bytes| {
-            field::<BLOCK>(bytes, at).map(|block| -> [u64; 4] { zerocopy::transmute!(block) })
+fn are_equal(a: &Front, b: &Front, len: u8) -> bool {
+    const BLOCK: u8 = (IPV4_END + UDP_END) as u8;
+    let is_equal_at = |at: u8| {
+        let is_equal = |word: usize| {
+            let read = |bytes| field(bytes, usize::from(at) + 8 * word).map(u64::from_ne_bytes);
+            read(a) == read(b)
         };
-        let (a, b) = (words(a)?, words(b)?);
-        Some((a[0] ^ b[0]) | (a[1] ^ b[1]) | (a[2] ^ b[2]) | (a[3] ^ b[3]))
+        is_equal(0) && is_equal(1) && is_equal(2) && is_equal(3)
     };
-    let mut at = a.len().wrapping_sub(BLOCK);
-    while differences(at) == Some(0) {
-        if at == 0 {
-            return true;
+    let mut at = len.saturating_sub(BLOCK);
+    while at > 0 {
+        if !is_equal_at(at) {
+            return false;
         }
         at = at.saturating_sub(BLOCK);
     }
-    false
+    is_equal_at(0)
 }

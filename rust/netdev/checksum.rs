@@ -7,7 +7,7 @@ use core::ops::{Add, AddAssign, Sub};
 /// Adds in the bulk of a datagram, as one chain of additions with carry. `csum_partial()` is made
 /// for short headers too, and spends over a third of its instructions on its loop.
 #[inline(always)]
-fn add_block(sum: u64, block: &[u8; 320]) -> u64 {
+fn add_block(sum: u64, block: &[u8; 640]) -> u64 {
     #[inline(always)]
     fn add_words(start: (u64, bool), words: &[[u8; 8]; 8]) -> (u64, bool) {
         words.iter().fold(start, |(chain, carry), word| {
@@ -16,14 +16,16 @@ fn add_block(sum: u64, block: &[u8; 320]) -> u64 {
             (next, first | second)
         })
     }
-    // The compiler unrolls eight words but not forty.
-    let [a, b, c, d, e]: &[[[u8; 8]; 8]; 5] = zerocopy::transmute_ref!(block);
+    #[inline(always)]
+    fn add_lines(start: (u64, bool), [a, b, c, d, e]: &[[[u8; 8]; 8]; 5]) -> (u64, bool) {
+        // The compiler unrolls eight words, but not more.
+        let front = add_words(add_words(start, a), b);
+        add_words(add_words(add_words(front, c), d), e)
+    }
+    let [front, back]: &[[[[u8; 8]; 8]; 5]; 2] = zerocopy::transmute_ref!(block);
     // The chain starts from zero, so that the CPU can work on several at once. For the same
     // reason it cannot end as all ones with a carry.
-    let (chain, carry) = add_words(
-        add_words(add_words(add_words(add_words((0, false), a), b), c), d),
-        e,
-    );
+    let (chain, carry) = add_lines(add_lines((0, false), front), back);
     let (sum, carry) = sum.overflowing_add(chain.wrapping_add(carry.into()));
     sum.wrapping_add(carry.into())
 }

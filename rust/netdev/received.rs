@@ -42,7 +42,7 @@ impl Received {
 
     /// Makes the pool of the memory that heads are in. Unlike a slab's, it is not zeroed each time.
     pub(crate) fn pool() -> Result<PagePool> {
-        const SPARE: usize = 128;
+        const SPARE: usize = 128 << 10;
         let shared = size_of::<sys::skb_shared_info>().next_multiple_of(sys::RS_SMP_CACHE_BYTES);
         PagePool::new(
             Self::HEADROOM + Self::MAX_HEAD + shared,
@@ -69,7 +69,7 @@ impl Received {
         // SAFETY: We are in a poll, and the memory is ours, with room for the shared part.
         let raw = unsafe { sys::napi_build_skb(memory.address().cast(), memory.size() as c_uint) };
         let raw = NonNull::new(raw)?;
-        memory.into_raw();
+        core::mem::forget(memory);
         // SAFETY: The packet is ours and empty, and has room for `HEADROOM` and `MAX_HEAD` bytes.
         // It is marked to return its head to the pool.
         unsafe {
@@ -113,21 +113,22 @@ impl Received {
         if self.is_full() || range.is_empty() || range.end > buffer.size() {
             return Err(EINVAL);
         }
-        let index = self.parts().1.nr_frags.into();
-        let whole = buffer.into_raw();
-        let offset = whole.offset.wrapping_add(range.start as u32) as c_int;
-        // SAFETY: There is room, and the range lies within the buffer, whose reference moves to
-        // the packet.
-        unsafe {
-            sys::skb_add_rx_frag(
-                self.0.as_ptr(),
-                index,
-                whole.page,
-                offset,
-                range.len() as c_int,
-                whole.len,
-            )
-        };
+        // Its reference moves to the packet.
+        let buffer = ManuallyDrop::new(buffer);
+        let (skb, shared) = self.parts();
+        let len = range.len() as u32;
+        if let Some(fragment) = shared.frags.get_mut(usize::from(shared.nr_frags)) {
+            // A reference to ordinary memory is the address of its page.
+            fragment.netmem = buffer.page.as_ptr().expose_provenance();
+            (fragment.offset, fragment.len) = (buffer.offset.wrapping_add(range.start as u32), len);
+        }
+        shared.nr_frags += 1;
+        skb.len = skb.len.wrapping_add(len);
+        skb.data_len = skb.data_len.wrapping_add(len);
+        skb.truesize = skb.truesize.wrapping_add(buffer.size() as u32);
+        if buffer.is_from_reserve {
+            skb.set_pfmemalloc(1);
+        }
         Ok(())
     }
 

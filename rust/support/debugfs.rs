@@ -5,7 +5,13 @@
 //! Those of the `kernel` crate have no owner, so closing one after `rmmod` reads freed memory.
 
 use core::{marker::PhantomData, ptr};
-use kernel::{bindings, fmt, prelude::*, seq_file::SeqFile, seq_print, uaccess::{UserSlice, UserSliceReader}};
+use kernel::{
+    bindings, fmt,
+    prelude::*,
+    seq_file::SeqFile,
+    seq_print,
+    uaccess::{UserSlice, UserSliceReader},
+};
 
 /// What a file is.
 pub trait File: Send + Sync + 'static {
@@ -70,9 +76,14 @@ impl<T: File> Operations<T> {
         _position: *mut bindings::loff_t,
     ) -> isize {
         // SAFETY: `open` has stored the `T`, and removal waits for this call.
-        let data = unsafe { &*(*(*file).private_data.cast::<bindings::seq_file>()).private.cast::<T>() };
+        let data = unsafe {
+            &*(*(*file).private_data.cast::<bindings::seq_file>())
+                .private
+                .cast::<T>()
+        };
         let mut input = UserSlice::new(UserPtr::from_addr(buffer.addr()), size).reader();
-        data.store(&mut input).map_or_else(|error| error.to_errno() as isize, |()| size as isize)
+        data.store(&mut input)
+            .map_or_else(|error| error.to_errno() as isize, |()| size as isize)
     }
 }
 
@@ -140,11 +151,23 @@ impl Files<'_> {
     pub fn add<T: File>(&mut self, name: &CStr, file: T) -> Result {
         let file = KBox::new(file, GFP_KERNEL)?;
         let data = ptr::from_ref::<T>(&file).cast_mut().cast();
-        self.0.files.push(file as KBox<dyn Send + Sync>, GFP_KERNEL)?;
-        let (mode, table) = (if T::WRITABLE { 0o600 } else { 0o400 }, Operations::<T>::TABLE);
+        self.0
+            .files
+            .push(file as KBox<dyn Send + Sync>, GFP_KERNEL)?;
+        let (mode, table) = (
+            if T::WRITABLE { 0o600 } else { 0o400 },
+            Operations::<T>::TABLE,
+        );
         // SAFETY: The table is for a `T`, which stays in place until the directory has been removed.
         unsafe {
-            bindings::debugfs_create_file_full(name.as_char_ptr(), mode, self.0.entry, data, ptr::null(), table)
+            bindings::debugfs_create_file_full(
+                name.as_char_ptr(),
+                mode,
+                self.0.entry,
+                data,
+                ptr::null(),
+                table,
+            )
         };
         Ok(())
     }

@@ -70,6 +70,11 @@ static inline void *rs_page_address(const struct page *page)
 	return page_address(page);
 }
 
+static inline struct page_pool *rs_page_pool_of(struct page *page)
+{
+	return pp_page_to_nmdesc(page)->pp;
+}
+
 static inline void *rs_alloc_zeroed_page(void)
 {
 	return (void *)get_zeroed_page(GFP_KERNEL);

@@ -53,8 +53,9 @@ impl Flow {
 
     /// Whether `datagram` may be of this flow. Few others pass.
     #[inline]
-    pub(super) fn claims(&self, datagram: &[u8]) -> bool {
-        self.is_open() && self.template.layout().flow_key(datagram) == Some(self.key)
+    pub(super) fn claims(&self, datagram: &Datagram<'_>) -> bool {
+        let key = |front| self.template.layout().flow_key(front);
+        self.is_open() && datagram.bytes().first_chunk().and_then(key) == Some(self.key)
     }
 
     /// The segment that `datagram` is, if it is the next one and intact.
@@ -65,19 +66,20 @@ impl Flow {
         kind: PacketType,
     ) -> Option<Segment> {
         let (bytes, layout) = (datagram.bytes(), self.template.layout());
+        let front = bytes.first_chunk()?;
         let payload = bytes.get(layout.len.into()..)?;
-        if payload.is_empty() || payload.len() > self.segment_len.into() || kind != self.kind {
+        if payload.len() > self.segment_len.into() || kind != self.kind {
             return None;
         }
         let segment = Segment {
             index: self.merged.index,
             offset: self.merged.len.into(),
             len: payload.len() as u16,
-            is_last: layout.is_pushed(bytes),
+            is_last: layout.is_pushed(front),
         };
-        let sum = (!datagram.is_verified()).then(|| Sum::of(payload));
+        let sum = || (!datagram.is_verified()).then(|| Sum::of(payload));
         self.template
-            .matches(bytes, segment, sum)
+            .matches(front, segment, sum)
             .then_some(segment)
     }
 
@@ -95,7 +97,7 @@ impl Flow {
         let limit = u16::try_from(context.merge_limit()).unwrap_or(u16::MAX);
         self.full_at = limit.checked_sub(bytes.len().try_into().ok()?)?;
         self.template.load_incoming(bytes, layout)?;
-        (self.key, self.kind) = (layout.flow_key(bytes)?, kind);
+        (self.key, self.kind) = (layout.flow_key(bytes.first_chunk()?)?, kind);
         (self.segment_len, self.merged) = (payload.len().try_into().ok()?, Segment::default());
         let segment = self.next_segment(datagram, kind)?;
 

@@ -41,7 +41,7 @@ impl Merger {
     }
 
     /// Merges a datagram, or else delivers it. Fails with the counter of the cause.
-    #[inline(never)]
+    #[inline]
     pub(super) fn receive<'a>(
         &mut self,
         context: &Context,
@@ -49,36 +49,35 @@ impl Merger {
         datagram: Datagram<'_>,
         kind: PacketType,
     ) -> Result<(), &'a Counter> {
-        let bytes = datagram.bytes();
-        if let Some(flow) = self.find(bytes) {
-            let Some(segment) = flow.next_segment(&datagram, kind) else {
-                // A mere likeness can hide the real flow, which must not be overtaken either.
-                for flow in self.flows.iter_mut().filter(|flow| flow.claims(bytes)) {
-                    flow.close(context, stats);
+        let mut has_searched = false;
+        loop {
+            if let Some(flow) = self
+                .flows
+                .get_mut(self.current)
+                .filter(|flow| flow.is_open())
+            {
+                if let Some(segment) = flow.next_segment(&datagram, kind) {
+                    if !flow.is_refused(context, datagram.bytes()) {
+                        let appended = flow.append(context, stats, datagram, segment);
+                        return appended.map_err(|_| &stats.no_memory);
+                    }
+                    self.udp_is_refused = true;
+                    break;
                 }
-                return self.open(context, stats, datagram, kind);
-            };
-            if !flow.is_refused(context, bytes) {
-                return flow
-                    .append(context, stats, datagram, segment)
-                    .map_err(|_| &stats.no_memory);
             }
-            self.udp_is_refused = true;
+            if core::mem::replace(&mut has_searched, true) || !self.switch_flow(&datagram) {
+                break;
+            }
         }
         self.open(context, stats, datagram, kind)
     }
 
-    /// The open flow that claims a datagram.
+    /// Makes another flow the current one, if one claims the datagram.
     #[inline]
-    fn find(&mut self, datagram: &[u8]) -> Option<&mut Flow> {
-        if !self.flows.get(self.current)?.claims(datagram) {
-            self.current = self
-                .flows
-                .get(..self.used)?
-                .iter()
-                .position(|flow| flow.claims(datagram))?;
-        }
-        self.flows.get_mut(self.current)
+    fn switch_flow(&mut self, datagram: &Datagram<'_>) -> bool {
+        let mut open = self.flows.iter().take(self.used).enumerate();
+        let other = open.find(|(index, flow)| *index != self.current && flow.claims(datagram));
+        other.map(|(index, _)| self.current = index).is_some()
     }
 
     #[inline(never)]
@@ -89,6 +88,15 @@ impl Merger {
         datagram: Datagram<'_>,
         kind: PacketType,
     ) -> Result<(), &'a Counter> {
+        // It must not overtake the packet of its own flow.
+        for flow in self
+            .flows
+            .iter_mut()
+            .take(self.used)
+            .filter(|flow| flow.claims(&datagram))
+        {
+            flow.close(context, stats);
+        }
         let is_refused =
             |layout: &Layout| self.udp_is_refused && layout.transport == Transport::Udp;
         if let Some(layout) = Layout::plain(datagram.bytes()).filter(|layout| !is_refused(layout)) {

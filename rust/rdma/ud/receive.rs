@@ -32,6 +32,8 @@ const HEADER_LEN: usize = 40;
 const HEADER_CELL: usize = 64;
 /// No link carries a longer datagram.
 const LONGEST: usize = 4096;
+/// Free pages kept for the bursts in which the stack returns them.
+const SPARE_BYTES: usize = 512 << 10;
 /// How many completions one poll takes, and how many buffers one post returns.
 const BATCH: usize = 16;
 
@@ -41,33 +43,11 @@ struct Slot {
     /// For the routing header, unless that goes to the front of the buffer.
     header: Option<Cell>,
     buffer: Fragment,
-    /// Where the CPU and the adapter find the buffer.
-    start: *mut u8,
-    address: u64,
     posted: bool,
 }
 
 // SAFETY: The pointers are only followed by the queue that owns what they point to.
 unsafe impl Send for Slot {}
-
-impl Slot {
-    #[inline]
-    fn locate(&mut self, is_mapped: bool) {
-        self.start = self.buffer.address();
-        self.address = if is_mapped {
-            self.buffer.dma_address()
-        } else {
-            self.start.expose_provenance() as u64
-        };
-    }
-
-    #[inline]
-    fn replace(&mut self, buffer: Fragment, is_mapped: bool) -> Fragment {
-        let old = core::mem::replace(&mut self.buffer, buffer);
-        self.locate(is_mapped);
-        old
-    }
-}
 
 /// What all the buffers of a queue have in common.
 struct Buffers {
@@ -119,7 +99,12 @@ impl ReceiveQueue {
             headers: Cells::new(device, size)?,
             sink: Cells::new(device, 1)?,
             buffers: Buffers {
-                pool: PagePool::new(offset + mtu, size, device.dma_device(), Purpose::Receive)?,
+                pool: PagePool::new(
+                    offset + mtu,
+                    SPARE_BYTES,
+                    device.dma_device(),
+                    Purpose::Receive,
+                )?,
                 mapped_for: device.dma_device().map(|_| device.clone()),
                 offset,
                 mtu,
@@ -160,7 +145,7 @@ impl ReceiveQueue {
             ..Default::default()
         };
         work.__bindgen_anon_1.wr_id = self.generation.request_id(index);
-        let mut slot = Slot {
+        Ok(Slot {
             work,
             parts: [
                 header.map_or(data, |cell| part(cell.dma, HEADER_LEN)),
@@ -169,12 +154,8 @@ impl ReceiveQueue {
             ],
             header,
             buffer,
-            start: ptr::null_mut(),
-            address: 0,
             posted: false,
-        };
-        slot.locate(self.buffers.mapped_for.is_some());
-        Ok(slot)
+        })
     }
 
     pub(super) fn pair(&self) -> &Arc<QueuePair> {
@@ -199,7 +180,7 @@ impl ReceiveQueue {
         let mut chain = ptr::null_mut();
         for &index in &self.idle {
             let slot = self.slots.get_mut(index as usize).ok_or(EINVAL)?;
-            slot.parts[data_part].addr = slot.address;
+            slot.parts[data_part].addr = slot.buffer.dma_address();
             slot.posted = true;
             slot.work.sg_list = slot.parts.as_mut_ptr();
             slot.work.next = chain;

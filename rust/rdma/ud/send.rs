@@ -116,7 +116,7 @@ impl SendQueue {
             cells,
             buffers: PagePool::new(
                 settings.mtu,
-                size,
+                size / 2 * settings.mtu,
                 pair.domain.device.dma_device(),
                 Purpose::Send,
             )?,

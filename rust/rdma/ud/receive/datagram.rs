@@ -63,7 +63,7 @@ impl<'a> Datagram<'a> {
                 unsafe {
                     towards(
                         device.as_raw(),
-                        self.slot.address,
+                        self.slot.buffer.dma_address(),
                         end,
                         sys::DMA_FROM_DEVICE,
                     )
@@ -119,7 +119,12 @@ impl<'a> Datagram<'a> {
     #[inline]
     pub fn bytes(&self) -> &[u8] {
         // SAFETY: By the invariant.
-        unsafe { core::slice::from_raw_parts(self.slot.start.add(self.buffers.offset), self.len) }
+        unsafe {
+            core::slice::from_raw_parts(
+                self.slot.buffer.address().add(self.buffers.offset),
+                self.len,
+            )
+        }
     }
 
     /// Whether it has a [`Self::route`]. Every multicast has, and so has all on RoCE.
@@ -134,7 +139,7 @@ impl<'a> Datagram<'a> {
         let header = self
             .slot
             .header
-            .map_or(self.slot.start, |cell| cell.cpu.as_ptr());
+            .map_or(self.slot.buffer.address(), |cell| cell.cpu.as_ptr());
         // SAFETY: The adapter has written a routing header. An IPv4 one takes the last 20 bytes
         // and leaves the rest undefined, which the core knows how to tell from the other kinds.
         self.has_route().then(|| unsafe {
@@ -163,8 +168,7 @@ impl<'a> Datagram<'a> {
         let range = self.range();
         // The fresh buffer is the adapter's already.
         let mut this = core::mem::ManuallyDrop::new(self);
-        let is_mapped = this.buffers.mapped_for.is_some();
-        Some((this.slot.replace(fresh, is_mapped), range))
+        Some((core::mem::replace(&mut this.slot.buffer, fresh), range))
     }
 }
 

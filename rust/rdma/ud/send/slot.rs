@@ -2,6 +2,7 @@
 
 //! One place in the send queue: a work request, and what it holds while it is in flight.
 
+use core::num::{NonZeroU16, NonZeroU8};
 use kernel::{prelude::*, sync::Arc};
 use netdev::{page_pool::Fragment, skb::SkBuff};
 
@@ -77,6 +78,22 @@ impl Slot {
     #[inline]
     pub(super) fn clear(&mut self, flags: sys::ib_send_flags) {
         self.work.wr.num_sge = 0;
+        self.work.wr.send_flags = flags as c_int;
+    }
+
+    /// Makes it send a header from its cell, and then data.
+    #[inline]
+    pub(super) fn set(
+        &mut self,
+        flags: sys::ib_send_flags,
+        header_len: NonZeroU8,
+        address: u64,
+        len: NonZeroU16,
+    ) {
+        let [header, data, ..] = &mut self.parts;
+        (header.addr, header.length) = (self.cell.dma, header_len.get().into());
+        (data.addr, data.length) = (address, len.get().into());
+        self.work.wr.num_sge = 2;
         self.work.wr.send_flags = flags as c_int;
     }
 

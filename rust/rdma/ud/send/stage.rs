@@ -6,7 +6,7 @@
 //! in segments, each behind a header in the cell. What the adapter cannot gather, or its owner may
 //! yet change, is copied to a buffer.
 
-use core::num::NonZeroU16;
+use core::num::{NonZeroU16, NonZeroU8};
 use kernel::{prelude::*, sync::Arc};
 use netdev::{
     checksum::Sum,
@@ -206,32 +206,33 @@ impl SendQueue {
                 break;
             };
             // Most segments lie within a page, and are not the last.
-            if let Some(piece) = is_lent
-                .then(|| self.cursor.take_contiguous(full_len))
-                .flatten()
-            {
-                let slot = self.head_slot().ok_or(DropReason::NotReady)?;
-                slot.clear(checksum.flags());
-                slot.add(slot.cell.dma, header_len.into());
-                slot.add(piece.dma, piece.len);
-                // SAFETY: `outgoing` holds the packet that the piece is of, and a cell has room
-                // for any header.
-                unsafe {
-                    let sum = (checksum == Checksum::Software).then(|| piece.sum());
-                    write_header(
-                        slot.cell.cpu.as_ptr(),
-                        header_len,
-                        headers.next(len.get(), false, sum),
-                    );
+            if let Some(header_len) = NonZeroU8::new(header_len).filter(|_| is_lent) {
+                while let Some(slot) = self.slots.get_mut(self.ring.index(self.ring.head())) {
+                    let Some(piece) = self.cursor.take_contiguous(full_len) else {
+                        break;
+                    };
+                    slot.set(checksum.flags(), header_len, piece.dma, len);
+                    // SAFETY: `outgoing` holds the packet that the piece is of, which is stable if
+                    // it is lent. The ring is not stopped, so the cell is free. Any header fits.
+                    unsafe {
+                        let sum = (checksum == Checksum::Software).then(|| piece.sum());
+                        write_header(
+                            slot.cell.cpu.as_ptr(),
+                            header_len.get(),
+                            headers.next(len.get(), false, sum),
+                        );
+                    }
+                    self.push(to, Urgency::Lazy);
+                    if self.ring.is_stopped() {
+                        return Ok(());
+                    }
                 }
-                self.push(to, Urgency::Lazy);
-            } else {
-                let len = full_len.min(self.cursor.remaining());
-                let is_last = len == self.cursor.remaining();
-                self.stage_next::<true>(to, header_len, len, softirq, |sum| {
-                    headers.next(len as u16, is_last, sum)
-                })?;
             }
+            let len = full_len.min(self.cursor.remaining());
+            let is_last = len == self.cursor.remaining();
+            self.stage_next::<true>(to, header_len, len, softirq, |sum| {
+                headers.next(len as u16, is_last, sum)
+            })?;
         }
         Ok(())
     }
@@ -296,9 +297,8 @@ impl SendQueue {
                 );
             }
 
-            let mut address = start.expose_provenance() as u64;
+            let address = buffer.dma_address();
             if self.mappings.are_needed() {
-                address = buffer.dma_address();
                 let device = self.pair.domain.device.as_raw();
                 // SAFETY: The pool mapped the buffer for this device, in this direction.
                 unsafe {
