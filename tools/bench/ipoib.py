@@ -7,8 +7,8 @@ from functools import partial
 from testing.harness.fabric import MTU
 
 from . import soft_roce
-from .memory import interface_kib
 from .link import PEERS, Setup
+from .memory import interface_kib
 from .results import IN_TREE, OURS, PERFTEST, VETH, Target
 from .rows import Row
 from .workloads import Traffic, round_trip

@@ -1,6 +1,7 @@
 """The kernel memory that an interface holds, found by taking it away."""
 
 import re
+import statistics
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -37,6 +38,11 @@ def _freed_by_unloading(guest: Guest, module: str) -> int:
     return _used(before) - _used(after)
 
 
+def _module_alone(guest: Guest, module: str) -> int:
+    guest.run(f"modprobe {module}")
+    return _freed_by_unloading(guest, module)
+
+
 @contextmanager
 def _unplugged(simulator: Simulator) -> Iterator[None]:
     assert simulator.manager.configuration
@@ -59,6 +65,6 @@ def interface_kib(traffic: Sequence[Traffic], link: Link) -> Reading:
     with_interfaces = _freed_by_unloading(guest, link.driver)
     assert link.simulator
     with _unplugged(link.simulator):
-        guest.run(f"modprobe {link.driver}")
-        module_alone = _freed_by_unloading(guest, link.driver)
+        # The median, since a late free of anything else would count as the module's.
+        module_alone = statistics.median(_module_alone(guest, link.driver) for _ in range(3))
     return Reading((with_interfaces - module_alone) / 2 / 1024)
