@@ -8,16 +8,22 @@ use kernel::prelude::*;
 #[allow(dead_code)]
 #[path = "../rust/ipoib/link/roce/mapping.rs"]
 mod mapping;
+#[path = "../rust/ipoib/port_list.rs"]
+mod port_list;
 #[allow(dead_code)]
 #[path = "../rust/ipoib/table.rs"]
 mod table;
 #[path = "../rust/ipoib/tunables.rs"]
 mod tunables;
+#[path = "../rust/ipoib/moderation/window.rs"]
+mod window;
 #[allow(dead_code)]
 #[path = "../rust/ipoib/wire.rs"]
 mod wire;
 
 mod address_tests;
+mod checksum_tests;
+mod moderation_tests;
 mod ring_tests;
 mod table_tests;
 mod tunable_tests;

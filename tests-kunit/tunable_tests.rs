@@ -4,7 +4,7 @@
 
 use kernel::prelude::*;
 
-use crate::tunables::Tunables;
+use crate::{port_list::PortList, tunables::Tunables};
 
 #[kunit_tests(ipoib_rs_tunables)]
 mod tests {
@@ -50,6 +50,23 @@ mod tests {
                 (tunables.send_queue_size, tunables.recv_queue_size),
                 (send, receive)
             );
+        }
+    }
+
+    #[test]
+    fn a_list_of_ports_is_read_as_people_type_it() -> Result {
+        let list = PortList::parse(" MLX4_0 : 2 ,rxe0,, mlx5_1/1\n").map_err(|_| EINVAL)?;
+        assert!(list.contains(b"mlx4_0", 2) && list.contains(b"rxe0", 7));
+        assert!(list.contains(b"mlx5_1", 1));
+        assert!(!list.contains(b"mlx4_0", 1) && !list.contains(b"rxe", 1));
+        assert!(PortList::parse(" ").is_ok_and(|all| all.contains(b"rxe0", 1)));
+        Ok(())
+    }
+
+    #[test]
+    fn a_malformed_port_is_named() {
+        for item in ["rxe0:0", "rxe0:", ":1", "rxe0:1:2", "rxe0 rxe1", "rxe0:-1"] {
+            assert_eq!(PortList::parse(item).err(), Some(item));
         }
     }
 }

@@ -3,25 +3,21 @@
 //! Interrupt moderation for the receive queue.
 //!
 //! A one-way stream of packets that come a little too slowly to batch costs an interrupt each.
-//! Only then is the adapter asked to hold interrupts back. Traffic that is answered never is.
+//! Only while one lasts is the adapter asked to hold interrupts back.
 
 use kernel::{
     sync::atomic::{Atomic, Relaxed},
-    time::{Delta, Instant, Monotonic},
+    time::{Instant, Monotonic},
 };
 use netdev::ethtool::Coalescing;
 use support::Counter;
 
-/// What is asked of the adapter for a stream.
-const STREAM_MICROS: u16 = 100;
-const STREAM_FRAMES: u16 = 32;
+mod window;
 
-/// Traffic is judged over this many polls.
-const WINDOW: u32 = 64;
-/// A stream fills each delay with at least this many packets, of which few have company as it is.
-const WORTHWHILE_BATCH: u32 = 4;
-/// It has ended when this many polls in a row found one packet alone.
-const LONELY_POLLS: u32 = 2;
+use window::{Window, STREAM_MICROS};
+
+/// The most packets of a stream that share an interrupt.
+const STREAM_FRAMES: u16 = 32;
 
 /// The interrupt comes after this many packets, or this long after the first.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -92,8 +88,7 @@ impl Moderation {
 
 /// The NAPI poll's view of recent traffic.
 pub(crate) struct StreamDetector {
-    polls: u32,
-    received: u32,
+    window: Window,
     sent_before: u64,
     began: Instant<Monotonic>,
 }
@@ -101,8 +96,7 @@ pub(crate) struct StreamDetector {
 impl StreamDetector {
     pub(crate) fn new(sent: u64) -> Self {
         Self {
-            polls: 0,
-            received: 0,
+            window: Window::default(),
             sent_before: sent,
             began: Instant::now(),
         }
@@ -112,35 +106,17 @@ impl StreamDetector {
     #[inline]
     pub(crate) fn note(&mut self, moderation: &Moderation, count: u32, sent: &Counter) -> bool {
         let was_stream = moderation.stream_seen.get() != 0;
-        let is_stream = if was_stream {
-            let is_lonely = count == 1 && moderation.stream_applied.get() != 0;
-            self.polls = if is_lonely {
-                self.polls.wrapping_add(1)
-            } else {
-                0
-            };
-            if self.polls < LONELY_POLLS {
-                return false;
-            }
-            false
-        } else {
-            self.polls = self.polls.wrapping_add(1);
-            self.received = self.received.wrapping_add(count);
-            if self.polls < WINDOW {
-                return false;
-            }
-            self.is_stream(sent.get()) && moderation.adapts()
-        };
+        let is_delayed = was_stream && moderation.stream_applied.get() != 0;
+        if !self.window.add_poll(count, is_delayed) {
+            return false;
+        }
+        let answers = sent.get().wrapping_sub(self.sent_before);
+        let is_stream = moderation.adapts()
+            && self
+                .window
+                .is_stream(answers, self.began.elapsed(), is_delayed);
         *self = Self::new(sent.get());
         moderation.stream_seen.set(is_stream.into());
         is_stream != was_stream
-    }
-
-    fn is_stream(&self, sent: u64) -> bool {
-        let batches = self.received / WORTHWHILE_BATCH;
-        let is_one_way = sent.wrapping_sub(self.sent_before) < batches.into();
-        let is_fast = self.began.elapsed()
-            < Delta::from_micros(i64::from(batches) * i64::from(STREAM_MICROS));
-        is_one_way && is_fast && batches < self.polls
     }
 }
