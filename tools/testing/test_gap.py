@@ -4,8 +4,8 @@ from pathlib import Path
 
 from .harness.polling import eventually
 
-SO_ZEROCOPY = "1:60:1"
-"""Level, name and value, as socat takes them."""
+# Level, name and value, as socat takes them.
+SO_NO_CHECK, SO_ZEROCOPY = "setsockopt-int=1:11:1", "setsockopt-int=1:60:1"
 TRACK_CONNECTIONS = """nft 'add table inet tracked
     add chain inet tracked out { type filter hook output priority 0; }
     add rule inet tracked out ct state new counter'"""
@@ -22,9 +22,9 @@ def cycle(node, peer, rounds):
     return int(node.guest.run(command, timeout=600)) / 1e6
 
 
-def test_ping_with_a_tiny_socket_buffer(nodes, rate):
+def test_ping_with_a_tiny_socket_buffer(nodes):
     near, far, _ = nodes
-    near.set_rate(rate)
+    near.set_rate(128)
     output = near.run(f"ping -q -A -S 1 -s 1400 -c 150 -W 30 {far.ipv4} 2>&1")
     assert " 150 received, 0% packet loss" in output
     assert "No buffer space" not in output
@@ -63,16 +63,23 @@ def test_gap_closes_within_milliseconds(timed_nodes):
     assert (change["tx_packets"], change["tx_gap_markers"], change["tx_completions"]) == (3, 1, 1)
 
 
-def test_zerocopy_completes(nodes, rate):
+def test_zerocopy_forces_signals_and_completes(nodes):
     sender, receiver, _ = nodes
-    sender.set_rate(rate)
-    socket = f"UDP:{receiver.ipv4}:9,setsockopt-int={SO_ZEROCOPY}"
+    sender.set_rate(128)
     # Without a listener, an ICMP error would fail the next send.
     receiver.start("socat -u UDP-RECV:9 /dev/null")
     eventually(lambda: receiver.run("ss -Hlun sport 9"))
-    assert (
-        sender.run(f"socat {socket} EXEC:'traffic zerocopy 3',nofork 2>&1") == "3 sends completed"
-    )
+
+    def send(*options):
+        socket = ",".join((f"UDP:{receiver.ipv4}:9", SO_ZEROCOPY, *options))
+        return sender.run(f"socat {socket} EXEC:'traffic zerocopy 3',nofork 2>&1")
+
+    assert send() == "3 sends completed"
+    # A checksum in software copies the pages. Without one, the adapter borrows them.
+    before = sender.settled_counters()
+    assert send(SO_NO_CHECK) == "3 sends completed"
+    change = sender.settled_counters() - before
+    assert (change["tx_forced_signals"], change["tx_gap_markers"]) == (3, 0)
 
 
 def test_namespace_is_deleted_after_three_packets(fabric):

@@ -39,7 +39,9 @@ def test_values_are_clamped_then_rounded(guest, given, effective):
 def test_extreme_values_carry_traffic(timed_testbed, fabric_kind, value, rate):
     near, far = timed_testbed.fabric(fabric_kind).connect(**dict.fromkeys(NAMES, value))
     assert near.rate() == rate
-    near.run(f"traffic udp {far.name} {far.ipv4} --sizes 100 --rounds 9000")
+    near.run(f"traffic flood {far.ipv4} --count 9000")
+    assert near.settled_counters()["tx_packets"] > 8192
+    near.run(f"traffic udp {far.name} {far.ipv4} --sizes 100 --rounds 10")
 
 
 def test_value_that_is_no_number_is_refused(guest):

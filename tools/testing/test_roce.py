@@ -90,21 +90,17 @@ def test_silent_until_up(roce):
     assert node.log() == []
 
 
-@pytest.mark.parametrize("cause", ["cable", "administrator"])
-def test_carrier_follows_the_underlay(roce, cause):
+def test_carrier_follows_the_underlay(roce):
     near, far = roce.connect()
     address = near.hardware_address()
-    set_link = {
-        "cable": f"ip link set {switch_port(near)}",
-        "administrator": near.inside("ip link set eth0"),
-    }[cause]
-    roce.guest.run(f"{set_link} down")
-    near.await_carrier(present=False)
-    roce.guest.run(f"{set_link} up")
-    near.await_carrier()
-    near.exchange(far)
+    for set_link in f"ip link set {switch_port(near)}", near.inside("ip link set eth0"):
+        roce.guest.run(f"{set_link} down")
+        near.await_carrier(present=False)
+        roce.guest.run(f"{set_link} up")
+        near.await_carrier()
+        near.exchange(far)
     assert near.hardware_address() == address
-    assert [line for line in near.log() if "no carrier" in line] == [IS_DOWN]
+    assert [line for line in near.log() if "no carrier" in line] == [IS_DOWN] * 2
     # Soft-RoCE's own QP1 does not survive this, so the next test needs a new port.
     roce.remove_port(near)
 
@@ -183,8 +179,8 @@ def test_each_port_of_a_namespace_gets_an_interface(roce):
     assert "ib0" in node.links()
 
 
-def test_queue_pair_recovers_from_a_local_drop(roce, rate):
-    near, far = roce.connect(tx_signal_rate=rate)
+def test_queue_pair_recovers_from_a_local_drop(roce):
+    near, far = roce.connect()
     address, before = near.hardware_address(), near.settled_counters()
     near.run("""nft 'add table inet lossy
         add chain inet lossy out { type filter hook output priority 0; }

@@ -20,13 +20,12 @@ def test_counters_account_for_every_request(nodes, rate):
     assert 0 <= periodic <= 400 // rate
 
 
-def test_full_ring_forces_a_signal_and_wakes(timed_nodes):
+def test_full_ring_stops_the_queue_and_wakes_it(timed_nodes):
     sender, receiver, _ = timed_nodes
     sender.set_rate(128)
     change = flood(sender, receiver, "--count 15 --burst 60")
     assert change["tx_packets"] == 900
     assert change["tx_queue_wakes"] == change["tx_queue_stops"] > 0
-    assert change["tx_forced_signals"] > 0
 
 
 def test_sustained_load_completes_once_in_n(timed_nodes, rate, record_property):

@@ -28,7 +28,7 @@ def test_command_runs_as_if_it_were_local(tmp_path):
         exit 42
     """
     data = random.Random(1).randbytes(300_000)
-    words = ["two words", "", "$HOME'\"*", "--share"]
+    words = ["two words", "größe", "", "$HOME'\"*", "--share"]
     done = vm("--share", tmp_path, "bash", "-c", script, "-", *words, feed=data, cwd=tmp_path)
     assert done.stderr.decode() == "".join(f"<{word}>" for word in (tmp_path, *words))
     assert done.stdout == data

@@ -2,7 +2,8 @@
 # The guest's side of guest.py. A request is its length on one line, then a call of a function
 # below. A reply is a status, an output and an error output, each ended by a NUL.
 # Builtins do the work: under emulation, starting a program takes tenths of a second.
-export PATH=/usr/local/bin:/usr/sbin:/usr/bin HOME=/root LC_ALL=C.UTF-8
+# No locale is set, so lengths are in bytes.
+export PATH=/usr/local/bin:/usr/sbin:/usr/bin HOME=/root
 JOBS=/run/jobs
 pids=()
 

@@ -70,7 +70,7 @@ def run_in_foreground(guest: Guest, command: Sequence[str], timeout: float | Non
         result = guest.attempt(
             "exec </run/stdin >/run/stdout 2>/run/stderr\n"
             f"cd {shlex.quote(str(Path.cwd()))}\n"
-            f"exec setsid --wait {shlex.join(command or ['bash'])}",
+            f"LC_ALL=C.UTF-8 exec setsid --wait {shlex.join(command or ['bash'])}",
             timeout,
         )
         # What the command left running, all outside the agent's session, holds the pipes open.
