@@ -45,6 +45,7 @@ def test_ifconfig(fabric):
     fabric.load_driver()
     bring_up([far])
     near.run(f"ifconfig ib0 {near.ipv4} netmask 255.255.255.0 mtu 1500 up")
+    near.await_carrier()
     near.exchange(far)
     assert "<UP,BROADCAST,RUNNING,MULTICAST>  mtu 1500" in near.run("ifconfig ib0")
     before = near.counters()

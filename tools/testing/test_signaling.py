@@ -45,9 +45,12 @@ def test_sustained_load_completes_once_in_n(timed_nodes, rate, record_property):
 def test_one_doorbell_per_burst(timed_nodes):
     sender, receiver, _ = timed_nodes
     sender.set_rate(16)
-    change = flood(sender, receiver, "--count 3 --burst 32")
-    assert change["tx_packets"] == 96
-    assert change["tx_doorbells"] - change["tx_gap_markers"] == 3
+    # First the stack cuts the bursts up, and marks them with xmit_more; then the driver does.
+    for offload in "off", "on":
+        sender.run(f"ethtool -K ib0 tx-udp-segmentation {offload}")
+        change = flood(sender, receiver, "--count 3 --burst 32")
+        assert change["tx_packets"] == 96
+        assert change["tx_doorbells"] - change["tx_gap_markers"] == 3
 
 
 def test_receive_buffers_are_posted_in_chains(timed_nodes):
