@@ -170,7 +170,7 @@ impl Fabric {
                 }
             }
             if batch.is_empty() {
-                self.with_subnet(|subnet| batch.push_all_back(&mut subnet.take_failed()));
+                self.with_subnet(|subnet| batch.push_all_back(&mut subnet.take_failed(&mut left)));
             }
         }
 
@@ -298,5 +298,8 @@ impl Drop for Engine {
         let timers = (schedule.started.take(), schedule.alarm.take());
         drop(schedule);
         drop(timers);
+        // Queue pairs that no run will look at now hold their adapters, and so the fabric.
+        let unserved = mem::replace(&mut self.0.schedule.lock().ready, List::new());
+        drop(unserved);
     }
 }

@@ -34,7 +34,7 @@ pub(crate) struct Node {
     /// Each attachment to a multicast group: the group, its LID and the queue pair.
     pub(crate) attachments: RBTree<(Gid, u16, u32), ()>,
     /// Queue pairs that have just failed, and have requests to flush.
-    pub(crate) failed: List<Qp>,
+    pub(crate) failed: Option<List<Qp>>,
     /// Until when sends are held back, on the fabric's clock.
     pub(crate) stalled_until: Delta,
     pub(crate) wedged: bool,
@@ -67,7 +67,7 @@ impl Node {
             events: None,
             qps: RBTree::new(),
             attachments: RBTree::new(),
-            failed: List::new(),
+            failed: None,
             stalled_until: Delta::ZERO,
             wedged: false,
         })
@@ -143,7 +143,7 @@ impl Node {
     pub(crate) fn fail(&mut self, qp: &Arc<Qp>, state: State) {
         if let Ok(context) = self.context(qp) {
             context.enter(state);
-            qp.enlist(&mut self.failed);
+            qp.enlist(self.failed.get_or_insert_with(List::new));
         }
     }
 

@@ -57,12 +57,14 @@ impl Subnet {
         self.nodes.get_mut(usize::from(index)).ok_or(ENODEV)
     }
 
-    /// The queue pairs that have failed since the last call, and have requests to flush.
-    pub(crate) fn take_failed(&mut self) -> List<Qp> {
+    /// The queue pairs that have failed since the last call, and have requests to flush. If there
+    /// are any, that includes all of `waiting`, where some of them may be already.
+    pub(crate) fn take_failed(&mut self, waiting: &mut List<Qp>) -> List<Qp> {
         let mut failed = List::new();
-        self.nodes
-            .iter_mut()
-            .for_each(|node| failed.push_all_back(&mut node.failed));
+        for mut list in self.nodes.iter_mut().filter_map(|node| node.failed.take()) {
+            failed.push_all_back(&mut list);
+            failed.push_all_back(waiting);
+        }
         failed
     }
 

@@ -209,6 +209,7 @@ impl HrTimerCallback for Cq {
 pub(crate) fn install<P: Provider>(operations: &mut sys::ib_device_ops) {
     operations.size_ib_cq = CqObject::SIZE;
     operations.create_cq = Some(create::<P>);
+    operations.pre_destroy_cq = Some(silence);
     operations.destroy_cq = Some(destroy);
     operations.poll_cq = Some(poll);
     operations.req_notify_cq = Some(arm);
@@ -257,6 +258,17 @@ unsafe extern "C" fn create<P: Provider>(
         }
         Ok(0)
     })
+}
+
+/// The core cancels a queue's polling work between this and `destroy`, so no event may follow it.
+///
+/// # Safety
+///
+/// Only for the RDMA core to call.
+unsafe extern "C" fn silence(raw: *mut sys::ib_cq) -> c_int {
+    // SAFETY: The core passes a live queue of ours.
+    unsafe { CqObject::get(raw).line.disconnect() };
+    0
 }
 
 /// # Safety

@@ -209,5 +209,7 @@ impl Drop for InterruptController {
         *self.0.raised.lock() = None;
         // SAFETY: The work is initialised, and by the invariant cannot be queued again.
         unsafe { sys::irq_work_sync(self.0.work.get()) };
+        // It can run on two CPUs at once, and that waits only for the one that ends first.
+        kernel::sync::rcu::synchronize_rcu();
     }
 }
