@@ -35,7 +35,8 @@ pub trait Poller: Send + 'static {
     fn poll(&mut self, context: &Context, budget: usize) -> usize;
 
     /// What to unmask when polling ends. It cannot borrow from `self`, which by then the next
-    /// poll may own.
+    /// poll may own. It is dropped in softirq context, up to an RCU grace period after the instance
+    /// is disabled, so it must not be the last owner of anything whose destructor sleeps.
     fn interrupt(&self) -> Self::Interrupt;
 }
 

@@ -139,6 +139,9 @@ impl SendQueue {
         if self.is_stopped() {
             return refuse(packet, DropReason::NotReady);
         }
+        if skip >= packet.len() {
+            return refuse(packet, DropReason::Truncated);
+        }
         // A checksum must be of the very bytes that are sent.
         let is_stable = checksum == Checksum::Adapter || !packet.has_shared_pages();
         self.begin(
@@ -345,8 +348,13 @@ impl SendQueue {
 #[inline]
 unsafe fn write_header(to: *mut u8, room: u8, header: &[u8]) {
     const_assert!(CELL_SIZE >= u8::MAX as usize);
-    // SAFETY: By the caller's guarantee.
-    unsafe { to.copy_from_nonoverlapping(header.as_ptr(), header.len().min(room.into())) }
+    // SAFETY: By the caller's guarantee. One that is too short must not let stale bytes out.
+    unsafe {
+        match header.get(..room.into()) {
+            Some(header) => to.copy_from_nonoverlapping(header.as_ptr(), header.len()),
+            None => to.write_bytes(0, room.into()),
+        }
+    }
 }
 
 impl Piece {
