@@ -7,6 +7,7 @@
 mod checked;
 mod flood;
 mod namespace;
+mod offload;
 mod roce;
 mod zerocopy;
 
@@ -27,6 +28,9 @@ enum Command {
     Zerocopy(zerocopy::Zerocopy),
     /// Sends hand-made RoCEv2 datagrams.
     Inject(roce::Inject),
+    /// Checks segmenting and merging, byte for byte.
+    #[command(subcommand)]
+    Offload(offload::Command),
 }
 
 fn main() -> anyhow::Result<()> {
@@ -37,5 +41,6 @@ fn main() -> anyhow::Result<()> {
         Command::Flood(command) => command.run(),
         Command::Zerocopy(command) => command.run(),
         Command::Inject(command) => command.run(),
+        Command::Offload(command) => command.run(),
     }
 }

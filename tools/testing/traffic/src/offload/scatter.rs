@@ -1,0 +1,144 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! UDP_SEGMENT packets in page fragments that a packet socket cannot make.
+//!
+//! A datagram with a wrong checksum is lost, so the peer should leave checksums to its stack.
+
+use super::link::prepare_to_receive;
+use super::packet::random_bytes;
+use super::Tally;
+use crate::{checked::udp_socket_for, namespace::within};
+use anyhow::{ensure, Context, Result};
+use clap::Args;
+use nix::libc::{MSG_MORE, O_TMPFILE};
+use nix::sys::sendfile::sendfile;
+use nix::sys::socket::{setsockopt, sockopt::UdpGsoSegment};
+use rand::{rngs::SmallRng, Rng, SeedableRng};
+use socket2::SockRef;
+use std::fs::File;
+use std::net::{IpAddr, UdpSocket};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::{env, thread};
+
+/// Nearly `MAX_SKB_FRAGS`: a piece may straddle two pages.
+const PIECES: usize = 15;
+const FILE_LEN: usize = 8192;
+
+#[derive(Args)]
+pub struct Scatter {
+    /// The other end's namespace.
+    peer: String,
+    /// The other end's address.
+    address: IpAddr,
+    /// Send from a file while it is being rewritten, and not from many small pieces.
+    #[arg(long)]
+    changing: bool,
+    /// What decides the packets.
+    #[arg(long)]
+    seed: u64,
+    /// How many packets to send.
+    #[arg(long)]
+    count: usize,
+}
+
+struct Flow {
+    near: UdpSocket,
+    far: UdpSocket,
+    rng: SmallRng,
+    tally: Tally,
+}
+
+fn connect(far: &UdpSocket) -> Result<UdpSocket> {
+    let address = far.local_addr()?;
+    let socket = udp_socket_for(address.ip())?;
+    socket.connect(address)?;
+    Ok(socket)
+}
+
+impl Flow {
+    fn choose_segment_len(&mut self) -> Result<usize> {
+        let len = self.rng.gen_range(600..1900);
+        setsockopt(&self.near, UdpGsoSegment, &len)?;
+        Ok(len as usize)
+    }
+
+    fn receive(&mut self, len: usize, segment_len: usize) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; len];
+        for datagram in bytes.chunks_mut(segment_len) {
+            let received = self.far.recv(datagram).context("a datagram was lost")?;
+            ensure!(received == datagram.len(), "a datagram was lost or cut");
+            *self.tally.of("segments") += 1;
+        }
+        Ok(bytes)
+    }
+
+    fn send_pieces(&mut self) -> Result<()> {
+        // A thread's writes fill one page, whatever their socket. Those to this one are never
+        // sent: they keep the pieces from joining up.
+        let spacer = connect(&self.far)?;
+        let segment_len = self.choose_segment_len()?;
+        let longest = if self.rng.gen() { 300 } else { 1500 };
+        let mut sent = Vec::new();
+        for _ in 0..PIECES {
+            let len = self.rng.gen_range(1..longest);
+            let piece = random_bytes(&mut self.rng, len);
+            SockRef::from(&self.near).send_with_flags(&piece, MSG_MORE)?;
+            SockRef::from(&spacer).send_with_flags(&[0], MSG_MORE)?;
+            sent.extend(piece);
+        }
+        self.near.send(&[])?;
+        let received = self.receive(sent.len(), segment_len)?;
+        ensure!(received == sent, "a datagram arrived changed");
+        Ok(())
+    }
+
+    /// Sends one small datagram, one large, or several, by turns.
+    fn send_file(&mut self, file: &File, number: usize) -> Result<()> {
+        let segment_len = self.choose_segment_len()?;
+        let len = self
+            .rng
+            .gen_range(1..[200, segment_len, FILE_LEN][number % 3]);
+        let mut offset = self.rng.gen_range(0..=FILE_LEN - len) as i64;
+        let sent = sendfile(&self.near, file, Some(&mut offset), len)?;
+        self.receive(sent, segment_len).map(drop)
+    }
+
+    fn send_changing_file(&mut self, count: usize) -> Result<()> {
+        let mut options = File::options();
+        options.read(true).write(true).custom_flags(O_TMPFILE);
+        let file = options.open(env::temp_dir())?;
+        let versions = random_bytes(&mut self.rng, FILE_LEN + 250);
+        file.write_all_at(&versions[..FILE_LEN], 0)?;
+        let is_done = AtomicBool::new(false);
+        thread::scope(|scope| {
+            let writer = scope.spawn(|| {
+                let versions = versions.windows(FILE_LEN).cycle();
+                (versions.take_while(|_| !is_done.load(Relaxed)))
+                    .try_for_each(|version| file.write_all_at(version, 0))
+            });
+            let sent = (0..count).try_for_each(|number| self.send_file(&file, number));
+            is_done.store(true, Relaxed);
+            writer.join().expect("the writer panicked")?;
+            sent
+        })
+    }
+}
+
+impl Scatter {
+    pub(super) fn run(&self) -> Result<Tally> {
+        let far = within(&self.peer, || Ok(UdpSocket::bind((self.address, 0))?))?;
+        prepare_to_receive(&far)?;
+        let mut flow = Flow {
+            near: connect(&far)?,
+            far,
+            rng: SmallRng::seed_from_u64(self.seed),
+            tally: Tally::default(),
+        };
+        match self.changing {
+            true => flow.send_changing_file(self.count)?,
+            false => (0..self.count).try_for_each(|_| flow.send_pieces())?,
+        }
+        Ok(flow.tally)
+    }
+}
