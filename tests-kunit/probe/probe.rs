@@ -8,8 +8,11 @@
 #![deny(unsafe_code)]
 
 #[expect(unsafe_code)]
+mod client;
+#[expect(unsafe_code)]
 mod verbs;
 
+use client::Client;
 use core::fmt::Write;
 use kernel::{
     fmt, new_mutex,
@@ -19,7 +22,7 @@ use kernel::{
     uaccess::UserSliceReader,
 };
 use support::debugfs::{Directory, File};
-use verbs::{Client, Endpoint};
+use verbs::Endpoint;
 
 module! {
     type: Probe,

@@ -7,100 +7,12 @@ use core::{fmt::Write, ptr::null_mut};
 use kernel::{
     error::{from_err_ptr, to_result},
     prelude::*,
-    sync::{
-        atomic::{Atomic, Relaxed},
-        GlobalGuard,
-    },
+    sync::atomic::{Atomic, Relaxed},
     types::Opaque,
 };
 
 const MEMORY: usize = 1 << 16;
 const BOTH_WAYS: sys::dma_data_direction = sys::DMA_BIDIRECTIONAL;
-
-/// The devices that exist, and the endpoints on them.
-pub(crate) struct Bench {
-    devices: KVec<*mut sys::ib_device>,
-    pub(crate) endpoints: [Option<Endpoint>; 8],
-}
-
-// SAFETY: Verbs objects can be used from any thread.
-unsafe impl Send for Bench {}
-
-kernel::sync::global_lock! {
-    // SAFETY: `Client::register` initialises it before anything else can run.
-    pub(crate) unsafe(uninit) static BENCH: Mutex<Bench> =
-        Bench { devices: KVec::new(), endpoints: [const { None }; 8] };
-}
-
-impl Bench {
-    pub(crate) fn open(&mut self, index: usize, arguments: Arguments<'_>) -> Result {
-        let guid = arguments.or_zero::<u64>("guid").to_be();
-        // SAFETY: A device is in the list only while it is registered.
-        let device = self
-            .devices
-            .iter()
-            .find(|&&it| unsafe { (*it).node_guid } == guid);
-        let slot = self.endpoints.get_mut(index).ok_or(EINVAL)?;
-        *slot = None;
-        // SAFETY: As above, and `Client::remove` drops the endpoint.
-        *slot = Some(unsafe { Endpoint::new(*device.ok_or(ENODEV)?, arguments) }?);
-        Ok(())
-    }
-}
-
-pub(crate) struct Client(KBox<Opaque<sys::ib_client>>);
-
-// SAFETY: Any thread may unregister a client.
-unsafe impl Send for Client {}
-// SAFETY: It has no methods that take `&self`.
-unsafe impl Sync for Client {}
-
-impl Client {
-    /// Only for the module's `init` to call.
-    pub(crate) fn register() -> Result<Self> {
-        let client = sys::ib_client {
-            name: c"ib_probe".as_char_ptr(),
-            add: Some(Self::add),
-            remove: Some(Self::remove),
-            ..Default::default()
-        };
-        let client = KBox::new(Opaque::new(client), GFP_KERNEL)?;
-        // SAFETY: This runs once, and first. The client stays in place until `drop`.
-        to_result(unsafe {
-            BENCH.init();
-            sys::ib_register_client(client.get())
-        })?;
-        Ok(Self(client))
-    }
-
-    pub(crate) fn bench() -> GlobalGuard<BENCH> {
-        BENCH.lock()
-    }
-
-    extern "C" fn add(device: *mut sys::ib_device) -> c_int {
-        BENCH
-            .lock()
-            .devices
-            .push(device, GFP_KERNEL)
-            .map_or(ENOMEM.to_errno(), |()| 0)
-    }
-
-    extern "C" fn remove(device: *mut sys::ib_device, _data: *mut c_void) {
-        let mut bench = BENCH.lock();
-        bench.devices.retain(|it| *it != device);
-        for slot in &mut bench.endpoints {
-            slot.take_if(|endpoint| endpoint.device == device);
-        }
-    }
-}
-
-impl Drop for Client {
-    fn drop(&mut self) {
-        // SAFETY: The client is registered.
-        unsafe { sys::ib_unregister_client(self.0.get()) };
-        BENCH.lock().devices = KVec::new();
-    }
-}
 
 /// What the handlers have seen.
 struct Events {
@@ -139,7 +51,7 @@ impl Events {
 ///
 /// Each pointer is null or a live object of `device`. `address`, if not zero, maps `memory`.
 pub(crate) struct Endpoint {
-    device: *mut sys::ib_device,
+    pub(crate) device: *mut sys::ib_device,
     pd: *mut sys::ib_pd,
     cq: *mut sys::ib_cq,
     srq: *mut sys::ib_srq,
@@ -175,7 +87,10 @@ impl Endpoint {
     /// # Safety
     ///
     /// `device` must stay registered for as long as the endpoint lives.
-    unsafe fn new(device: *mut sys::ib_device, arguments: Arguments<'_>) -> Result<Self> {
+    pub(crate) unsafe fn new(
+        device: *mut sys::ib_device,
+        arguments: Arguments<'_>,
+    ) -> Result<Self> {
         let events = Events {
             completions: Atomic::new(0),
             outside_interrupt: Atomic::new(0),
@@ -216,7 +131,8 @@ impl Endpoint {
             ..Default::default()
         };
         (qp.cap.max_send_wr, qp.cap.max_recv_wr) = (depth, depth);
-        (qp.cap.max_send_sge, qp.cap.max_recv_sge) = (sges, sges);
+        qp.cap.max_send_sge = sges;
+        qp.cap.max_recv_sge = arguments.get("recv_sges").unwrap_or(sges);
         qp.cap.max_inline_data = arguments.or_zero("inline");
         let flags = if arguments.flag("exposed") {
             sys::IB_PD_UNSAFE_GLOBAL_RKEY
@@ -232,9 +148,13 @@ impl Endpoint {
             to_result(sys::ib_dma_mapping_error(device, address))?;
             this.address = address;
             this.pd = from_err_ptr(sys::__ib_alloc_pd(device, flags, name))?;
-            let (completion, other) = (Some(Events::completion as _), Some(Events::other as _));
             this.cq = from_err_ptr(sys::__ib_create_cq(
-                device, completion, other, context, &cq, name,
+                device,
+                Some(Events::completion),
+                Some(Events::other),
+                context,
+                &cq,
+                name,
             ))?;
             if arguments.flag("srq") {
                 this.srq = from_err_ptr(sys::ib_create_srq(this.pd, &mut srq))?;
@@ -357,9 +277,8 @@ impl Endpoint {
             address
         };
         // SAFETY: By the invariant the domain is live.
-        let lkey = arguments
-            .get("lkey")
-            .unwrap_or(unsafe { (*self.pd).local_dma_lkey });
+        let own_key = unsafe { (*self.pd).local_dma_lkey };
+        let lkey = arguments.get("lkey").unwrap_or(own_key);
         let (pieces, mut sges) = (arguments.get::<u8>("sges").unwrap_or(1).into(), KVec::new());
         for piece in 0..pieces {
             let (start, end) = (size * piece / pieces, size * (piece + 1) / pieces);
