@@ -13,7 +13,7 @@ from .polling import eventually
 DEBUGFS = "/sys/kernel/debug/ib_hwsim"
 SWITCH_GUID = 0x0200_5349_4D00_0000
 DEFAULT_PARTITION = "Default=0x7fff, ipoib: ALL=full;"
-NO_FAULTS = {
+NO_FAULTS: dict[str, int | str] = {
     "wedge": 0,
     "stall_ms": 0,
     "fail_create_qp": 0,
@@ -29,8 +29,13 @@ NO_FAULTS = {
 }
 
 
+def printing(path: str) -> str:
+    """A script that does what cat would, without the cost of starting it."""
+    return f'echo "$(<{path})"'
+
+
 def _read(guest: Guest, path: str) -> str:
-    return guest.run(f'echo "$(<{path})"')
+    return guest.run(printing(path))
 
 
 def _read_counters(guest: Guest, path: str) -> Counters:
@@ -220,6 +225,8 @@ class Simulator:
         return _read_counters(self.guest, f"{DEBUGFS}/time")
 
     def unload(self) -> None:
+        # An adapter waits for the answers to its multicast leaves, so the managers go last.
+        self.guest.run("rmmod ib_hwsim")
         for manager in self.managers:
             manager.stop()
-        self.guest.run("rmmod ib_hwsim; rm -rf /run/opensm")
+        self.guest.run("rm -rf /run/opensm")

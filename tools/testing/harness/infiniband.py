@@ -84,7 +84,9 @@ class SimulatedFabric(Fabric):
     def add_port(self, node: Node) -> None:
         self.hca(node).set(plugged=1)
         self.hca(node).await_state()
-        if not self.guest.attempt("[[ -e /sys/module/ipoib_rs || -e /sys/module/ib_ipoib ]]").status:
+        if not self.guest.attempt(
+            "[[ -e /sys/module/ipoib_rs || -e /sys/module/ib_ipoib ]]"
+        ).status:
             self.adopt([node])
 
     def remove_port(self, node: Node) -> None:
@@ -97,7 +99,8 @@ class SimulatedFabric(Fabric):
 
     def datagram_pair(self, **options: int) -> Pair:
         """Ready endpoints on the first two adapters. `options` are for the first, the sender."""
-        near, far = self.endpoint(self.hcas[0], 0, **options), self.endpoint(self.hcas[1], 1, sges=3)
+        near = self.endpoint(self.hcas[0], 0, **options)
+        far = self.endpoint(self.hcas[1], 1, recv_sges=3)
         near.activate()
         far.activate()
         near.do("ah", lid=far.hca.lid())

@@ -1,10 +1,11 @@
 """Raw verbs in the guest's kernel, through the module in tests-kunit/probe (debug kernel only)."""
 
 import json
+from collections.abc import Mapping
 from enum import IntEnum, IntFlag
 from typing import Any, NamedTuple
 
-from .hwsim import Hca
+from .hwsim import Hca, printing
 
 COMMAND = "/sys/kernel/debug/ib_probe/command"
 QKEY = 0x1234
@@ -96,14 +97,20 @@ class Endpoint:
         self.qp, self.key, self.address, *_ = self.do("open", **options)
 
     def do(self, verb: str, **arguments: int | str) -> Any:
-        words = " ".join(f"{name}={value}" for name, value in arguments.items())
-        # One write for the whole line, however long; echo would cut it up.
-        write = "dd bs=1M iflag=fullblock status=none <<<" if len(words) > 900 else "echo "
-        script = f"{write}'{verb} {self.slot} {words}' >{COMMAND}; echo \"$(<{COMMAND})\""
-        reply = json.loads(self.hca.guest.run(script))
-        if isinstance(reply, int) and reply < 0:
-            raise OSError(-reply, f"{verb} failed")
-        return reply
+        return self._do_each(verb, arguments)[0]
+
+    def _do_each(self, verb: str, *commands: Mapping[str, int | str]) -> list[Any]:
+        script = ""
+        for arguments in commands:
+            words = " ".join(f"{name}={value}" for name, value in arguments.items())
+            # One write for the whole line, however long; echo would cut it up.
+            write = "dd bs=1M iflag=fullblock status=none <<<" if len(words) > 900 else "echo "
+            script += f"{write}'{verb} {self.slot} {words}' >{COMMAND}; {printing(COMMAND)}\n"
+        replies = [json.loads(line) for line in self.hca.guest.run(script).splitlines()]
+        for reply in replies:
+            if isinstance(reply, int) and reply < 0:
+                raise OSError(-reply, f"{verb} failed")
+        return replies
 
     def describe(self) -> Description:
         return Description(*self.do("query"))
@@ -113,9 +120,12 @@ class Endpoint:
 
     def activate(self, qkey: int = QKEY, pkey_index: int = 0) -> None:
         """Takes a datagram queue pair from RESET to RTS."""
-        self.move_to(State.INIT, port_num=1, pkey_index=pkey_index, qkey=qkey)
-        self.move_to(State.RTR)
-        self.move_to(State.RTS, sq_psn=0)
+        self._do_each(
+            "modify",
+            {"qp_state": State.INIT, "port_num": 1, "pkey_index": pkey_index, "qkey": qkey},
+            {"qp_state": State.RTR},
+            {"qp_state": State.RTS, "sq_psn": 0},
+        )
 
     def accept(self, peer: "Endpoint", access: int = REMOTE_WRITE, psn: int = 0) -> None:
         """Takes a reliable queue pair from RESET to RTR."""

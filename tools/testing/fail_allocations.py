@@ -1,0 +1,67 @@
+"""In the debug guest: loads a module again and again, failing each of its allocations in turn.
+
+usage: fail_allocations.py FILE NAME PARAMETERS
+
+Prints how each load ended. An allocation is the module's if its code is near the top of the stack.
+"""
+
+import ctypes
+import errno
+import itertools
+import sys
+from pathlib import Path
+
+FAILSLAB = Path("/sys/kernel/debug/failslab")
+FAIL_NTH = Path("/proc/thread-self/fail-nth")
+LIBC = ctypes.CDLL(None, use_errno=True)
+
+
+def load(image: bytes, parameters: str) -> str:
+    failed = LIBC.init_module(image, ctypes.c_ulong(len(image)), parameters.encode())
+    return errno.errorcode[ctypes.get_errno()] if failed else "loaded"
+
+
+def unload(name: str) -> None:
+    assert LIBC.delete_module(name.encode(), 0) == 0
+
+
+def text_range(name: str) -> tuple[int, int]:
+    symbols = (line.split() for line in Path("/proc/kallsyms").read_text().splitlines())
+    code = [int(it[0], 16) for it in symbols if it[-1] == f"[{name}]" and it[1] in "tT"]
+    return min(code), max(code)
+
+
+def main(file: str, name: str, parameters: str) -> None:
+    image = Path(file).read_bytes()
+    assert load(image, parameters) == "loaded"
+    # Each later load gets the place that this one leaves.
+    start, end = text_range(name)
+    unload(name)
+    settings = {
+        "ignore-gfp-wait": "N",
+        "verbose": "0",
+        # Deeper would take in the thousand receive buffers of the MAD layer.
+        "stacktrace-depth": "6",
+        "require-start": hex(start),
+        "require-end": hex(end),
+    }
+    original = {setting: (FAILSLAB / setting).read_text() for setting in settings}
+    for setting, value in settings.items():
+        (FAILSLAB / setting).write_text(value)
+
+    for nth in itertools.count(1):
+        FAIL_NTH.write_text(str(nth))
+        outcome = load(image, parameters)
+        unused = int(FAIL_NTH.read_text())
+        FAIL_NTH.write_text("0")
+        if outcome == "loaded":
+            unload(name)
+        print(outcome, flush=True)
+        if unused:
+            break
+    for setting, value in original.items():
+        (FAILSLAB / setting).write_text(value)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
