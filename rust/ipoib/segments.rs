@@ -116,6 +116,12 @@ impl Layout {
         Self::with_transport(datagram, transport, offset)
     }
 
+    /// Whether it is IPv4 without options. A source route among those changes the pseudo-header.
+    #[inline]
+    pub(crate) fn is_bare_ipv4(&self) -> bool {
+        !self.is_ipv6 && usize::from(self.transport_offset) == IPV4_END
+    }
+
     /// The source and destination addresses, one after the other.
     #[inline]
     pub(crate) fn addresses<'a>(&self, datagram: &'a [u8]) -> Option<&'a [u8]> {

@@ -40,6 +40,13 @@ pub trait Poller: Send + 'static {
     fn interrupt(&self) -> Self::Interrupt;
 }
 
+/// What polls keep for building and delivering packets.
+struct Delivery {
+    heads: PagePool,
+    /// Whether GRO may have a packet that it began from a single segment.
+    gro_has_own: bool,
+}
+
 /// A NAPI instance of full weight.
 ///
 /// # Invariants
@@ -51,8 +58,8 @@ pub struct Napi<P: Poller> {
     #[pin]
     napi: Opaque<sys::napi_struct>,
     poller: UnsafeCell<Option<P>>,
-    /// The memory of the packets that polls build. It has the same owner as `poller`.
-    heads: UnsafeCell<PagePool>,
+    /// It has the same owner as `poller`.
+    delivery: UnsafeCell<Delivery>,
     claimed: AtomicFlag,
     _device: Arc<Allocation>,
 }
@@ -76,7 +83,7 @@ impl<P: Poller> Napi<P> {
         let init = pin_init!(Self {
             napi <- napi,
             poller: UnsafeCell::new(None),
-            heads: UnsafeCell::new(heads),
+            delivery: UnsafeCell::new(Delivery { heads, gro_has_own: false }),
             claimed: AtomicFlag::new(false),
             _device: device.clone(),
         });
@@ -117,12 +124,12 @@ impl<P: Poller> Napi<P> {
         };
         let Some(poller) = poller else { return 0 };
         let budget = budget as usize;
-        let heads = this.heads.get();
+        let delivery = this.delivery.get();
         let done = poller
             .poll(
                 &Context {
                     raw,
-                    heads,
+                    delivery,
                     softirq,
                 },
                 budget,
@@ -177,7 +184,7 @@ impl<P: Poller> Drop for Enabled<P> {
 /// Proof of being in a NAPI poll.
 pub struct Context {
     raw: *mut sys::napi_struct,
-    heads: *mut PagePool,
+    delivery: *mut Delivery,
     softirq: Softirq,
 }
 
@@ -190,7 +197,27 @@ impl Context {
     #[inline]
     pub(crate) fn allocate_head(&self) -> Option<Fragment> {
         // SAFETY: The pool is this poll's, and a context stays on its thread.
-        unsafe { &mut *self.heads }.try_allocate(self)
+        unsafe { &mut (*self.delivery).heads }.try_allocate(self)
+    }
+
+    /// Hands a packet to GRO.
+    ///
+    /// # Safety
+    ///
+    /// The caller must own `skb`, and give it up.
+    #[inline]
+    pub(crate) unsafe fn gro_receive(&self, skb: *mut sys::sk_buff, is_merged: bool) {
+        // SAFETY: By the caller's guarantee. The flag is this poll's.
+        unsafe {
+            let gro_has_own = &raw mut (*self.delivery).gro_has_own;
+            // GRO judges IPv4 IDs by the first segment of a packet. It would add a merged one whose
+            // IDs count up to one of its own whose IDs are fixed, and so change them.
+            if is_merged && gro_has_own.replace(false) {
+                sys::napi_gro_flush(self.raw, false);
+            }
+            let is_held = sys::napi_gro_receive(self.raw, skb) == sys::gro_result::GRO_HELD;
+            *gro_has_own |= is_held && !is_merged;
+        }
     }
 
     #[inline]

@@ -176,7 +176,8 @@ impl Received {
 
     /// Hands it to the stack, by way of GRO unless it is known to have nothing to merge with.
     #[inline]
-    pub fn deliver(self, context: &Context, is_alone: bool) {
+    pub fn deliver(mut self, context: &Context, is_alone: bool) {
+        let is_merged = self.parts().1.gso_size != 0;
         let skb = ManuallyDrop::new(self).0.as_ptr();
         // SAFETY: We own the packet, and are in this instance's poll.
         unsafe {
@@ -191,7 +192,7 @@ impl Received {
                 sys::skb_mark_napi_id(skb, context.as_raw());
                 sys::netif_receive_skb(skb);
             } else {
-                sys::napi_gro_receive(context.as_raw(), skb);
+                context.gro_receive(skb, is_merged);
             }
         }
     }

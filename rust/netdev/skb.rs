@@ -248,7 +248,8 @@ impl SkBuff {
     /// How to segment it, if it is plain TCP or UDP with its checksum still to be computed.
     #[inline]
     pub fn segmentation(&self) -> Option<Segmentation> {
-        // These change nothing in the segments, or allow what is done anyway.
+        // The first changes nothing in the segments. The second asks for CWR in the first only. The
+        // core passes on the third only if the administrator has allowed IDs to be changed.
         const IGNORED: u32 =
             (sys::SKB_GSO_DODGY | sys::SKB_GSO_TCP_ECN | sys::SKB_GSO_TCP_FIXEDID) as u32;
         // SAFETY: The shared part is valid, and both members of the union have the same layout.

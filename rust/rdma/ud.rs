@@ -29,8 +29,8 @@ pub use send::{Checksum, Destination, Headers, SendCounters, SendQueue};
 /// The number that addresses every queue pair in a group.
 pub const MULTICAST_QPN: u32 = 0xff_ffff;
 
-/// The inline size to ask for: what fills a 256-byte work request on common adapters.
-const WANTED_INLINE: u32 = 156;
+/// The inline sizes to ask for, in turn. The first fills a 256-byte work request on common adapters.
+const INLINE_SIZES: [u32; 3] = [156, 64, 0];
 
 /// One direction of a [`QueuePair`].
 pub struct Direction {
@@ -143,13 +143,11 @@ impl QueuePair {
         // No attribute of a device gives its inline size: an adapter refuses more than it has, and
         // reports what it grants. A software RoCE adapter gains nothing by it.
         let (raw, max_inline_data) = match port.is_infiniband() {
-            true => create(WANTED_INLINE).or_else(|error| {
-                if error == EINVAL {
-                    create(0)
-                } else {
-                    Err(error)
-                }
-            })?,
+            true => INLINE_SIZES
+                .into_iter()
+                .map(create)
+                .find(|made| *made != Err(EINVAL))
+                .ok_or(EINVAL)??,
             false => (create(0)?.0, 0),
         };
         let capacity = sys::ib_qp_cap {

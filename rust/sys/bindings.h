@@ -16,6 +16,7 @@
 #include <linux/workqueue.h>
 #include <net/busy_poll.h>
 #include <net/dst.h>
+#include <net/gro.h>
 #include <net/page_pool/helpers.h>
 #include <net/pkt_sched.h>
 #include <net/udp.h>

@@ -119,7 +119,7 @@ impl Sender {
 
     #[inline]
     fn checksum_for(&self, layout: impl FnOnce() -> Option<Layout>) -> Checksum {
-        if self.adapter_checksums && layout().is_some_and(|layout| !layout.is_ipv6) {
+        if self.adapter_checksums && layout().is_some_and(|layout| layout.is_bare_ipv4()) {
             Checksum::Adapter
         } else {
             Checksum::Software

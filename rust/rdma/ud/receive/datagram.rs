@@ -30,7 +30,10 @@ pub struct Datagram<'a> {
     buffers: &'a mut Buffers,
 }
 
-type Synchronise = unsafe extern "C" fn(*mut sys::ib_device, u64, usize, sys::dma_data_direction);
+enum Owner {
+    Cpu,
+    Adapter,
+}
 
 impl<'a> Datagram<'a> {
     /// # Safety
@@ -49,25 +52,27 @@ impl<'a> Datagram<'a> {
             buffers,
         };
         this.len = this.wire_len().min(this.buffers.mtu);
-        this.synchronise(sys::ib_dma_sync_single_for_cpu);
+        this.pass_to(Owner::Cpu);
         this
     }
 
-    /// Passes the part of the buffer that was written to the CPU, or back.
+    /// Synchronises the part of the buffer that was written.
     #[inline]
-    fn synchronise(&self, towards: Synchronise) {
-        if let Some(device) = &self.buffers.mapped_for {
-            let end = self.range().end;
-            if end > 0 {
-                // SAFETY: The pool mapped the buffer for this device, in this direction.
-                unsafe {
-                    towards(
-                        device.as_raw(),
-                        self.slot.buffer.dma_address(),
-                        end,
-                        sys::DMA_FROM_DEVICE,
-                    )
-                };
+    fn pass_to(&self, owner: Owner) {
+        let len = self.range().end;
+        let Some(device) = self.buffers.mapped_for.as_ref().filter(|_| len > 0) else {
+            return;
+        };
+        let (raw, address) = (device.as_raw(), self.slot.buffer.dma_address());
+        // SAFETY: The pool mapped the buffer for this device, in this direction.
+        unsafe {
+            match owner {
+                Owner::Cpu => {
+                    sys::ib_dma_sync_single_for_cpu(raw, address, len, sys::DMA_FROM_DEVICE)
+                }
+                Owner::Adapter => {
+                    sys::ib_dma_sync_single_for_device(raw, address, len, sys::DMA_FROM_DEVICE)
+                }
             }
         }
     }
@@ -175,6 +180,6 @@ impl<'a> Datagram<'a> {
 impl Drop for Datagram<'_> {
     #[inline]
     fn drop(&mut self) {
-        self.synchronise(sys::ib_dma_sync_single_for_device);
+        self.pass_to(Owner::Adapter);
     }
 }

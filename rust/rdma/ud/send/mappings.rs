@@ -106,13 +106,14 @@ impl Mappings {
             is_page,
         }) = self.entry(age)
         {
-            let unmap = if is_page {
-                sys::ib_dma_unmap_page
-            } else {
-                sys::ib_dma_unmap_single
-            };
             // SAFETY: By the caller's guarantee.
-            unsafe { unmap(raw, address, len as usize, sys::DMA_TO_DEVICE) };
+            unsafe {
+                if is_page {
+                    sys::ib_dma_unmap_page(raw, address, len as usize, sys::DMA_TO_DEVICE);
+                } else {
+                    sys::ib_dma_unmap_single(raw, address, len as usize, sys::DMA_TO_DEVICE);
+                }
+            }
         }
     }
 

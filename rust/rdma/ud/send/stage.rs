@@ -32,7 +32,7 @@ pub struct Destination<'a> {
 pub enum Checksum {
     /// The CPU.
     Software,
-    /// The adapter, which can for TCP and UDP directly in IPv4.
+    /// The adapter, which can for TCP and UDP directly in IPv4 without options.
     Adapter,
 }
 
