@@ -17,6 +17,9 @@ ipoib_rs_kunit-y := tests-kunit/suites.o $(libraries)
 
 obj-m += ib_probe.o
 ib_probe-y := tests-kunit/probe/probe.o rust/sys/inlines.o $(patsubst %,rust/%/lib.o,sys support)
+
+obj-m += cm_probe.o
+cm_probe-y := tests-kunit/cm_probe/cm_probe.o rust/sys/inlines.o $(patsubst %,rust/%/lib.o,sys support)
 endif
 
 # $(call imports,OBJECT,CRATES)
@@ -42,5 +45,6 @@ $(eval $(call imports,rust/hwsim/hwsim.o,sys support provider))
 $(eval $(call imports,rust/ipoib/ipoib.o,$(crates)))
 $(eval $(call imports,tests-kunit/suites.o,$(crates)))
 $(eval $(call imports,tests-kunit/probe/probe.o,sys support))
+$(eval $(call imports,tests-kunit/cm_probe/cm_probe.o,sys support))
 
 include $(src)/rust/sys/bindgen.mk
