@@ -7,14 +7,16 @@ import pytest
 
 from vm import Guest, Machine, build_image
 
+from .harness.bounced import BOUNCING, Bounced
 from .harness.fabric import Fabric
+from .harness.infiniband import InfiniBand
 from .harness.node import Node
 from .harness.roce import SoftRoce
 from .harness.testbed import Testbed
 
-pytest_plugins = ["testing.harness.verdict"]
+pytest_plugins = ["testing.harness.verdict", "testing.harness.hwsim_fixtures"]
 
-FABRICS: dict[str, type[Fabric]] = {"roce": SoftRoce}
+FABRICS: dict[str, type[Fabric]] = {"roce": SoftRoce, "ib": InfiniBand}
 TESTBED = pytest.StashKey[Testbed]()
 
 
@@ -36,7 +38,7 @@ def _lend(testbed: Testbed, request: pytest.FixtureRequest) -> Iterator[Testbed]
 
 @pytest.fixture(scope="session")
 def debug_testbed() -> Iterator[Testbed]:
-    yield from _testbed("debug", Machine())
+    yield from _testbed("debug", Machine(kernel_arguments=[BOUNCING]))
 
 
 @pytest.fixture(scope="session")
@@ -56,7 +58,9 @@ def timed_testbed(icount_testbed: Testbed, request: pytest.FixtureRequest) -> It
 
 @pytest.fixture(params=FABRICS)
 def fabric_kind(request: pytest.FixtureRequest) -> type[Fabric]:
-    return FABRICS[request.param]
+    """In the debug guest, InfiniBand has real DMA, for the checkers to watch."""
+    kind = FABRICS[request.param]
+    return Bounced if kind is InfiniBand and "testbed" in request.fixturenames else kind
 
 
 @pytest.fixture
@@ -101,6 +105,24 @@ def timed_nodes(timed_testbed: Testbed, fabric_kind: type[Fabric]) -> list[Node]
     return timed_testbed.connected_fabric(fabric_kind).nodes
 
 
+@pytest.fixture
+def bounced(testbed: Testbed) -> Bounced:
+    """As `infiniband`, with real DMA."""
+    return testbed.fabric(Bounced)
+
+
+@pytest.fixture
+def ib_fabric(testbed: Testbed) -> Bounced:
+    """As `connected_fabric`, for what is peculiar to InfiniBand."""
+    return testbed.connected_fabric(Bounced)
+
+
+@pytest.fixture
+def timed_infiniband(timed_testbed: Testbed) -> InfiniBand:
+    """As `infiniband`, in the guest of `timed_nodes`."""
+    return timed_testbed.fabric(InfiniBand)
+
+
 @pytest.fixture(params=[1, 16, 128], ids="rate{}".format)
 def rate(request: pytest.FixtureRequest) -> int:
     """Every send signaled, the default, and the size of the ring."""
@@ -116,9 +138,11 @@ def pytest_collection_modifyitems(items: list[pytest.Function]) -> None:
     def sharing(item: pytest.Function) -> tuple[bool, bool, str, bool]:
         used = set(item.fixturenames)
         kind = "roce" if used & {"roce", "roce_nodes"} else ""
+        if used & {"bounced", "ib_fabric", "timed_infiniband"}:
+            kind = "ib"
         if "fabric_kind" in used:
             kind = str(item.callspec.params["fabric_kind"])
-        connected = bool(used & {"connected_fabric", "roce_nodes", "timed_nodes"})
+        connected = bool(used & {"connected_fabric", "ib_fabric", "roce_nodes", "timed_nodes"})
         return "timed_testbed" in used, "testbed" in used, kind, not connected
 
     items.sort(key=sharing)

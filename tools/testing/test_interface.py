@@ -32,10 +32,10 @@ def test_ports_before_and_after_loading(fabric):
     early.exchange(late)
 
 
-def test_next_free_name_is_taken(fabric):
-    node = fabric.nodes[0]
+def test_next_free_name_in_the_underlays_namespace_is_taken(roce):
+    node = roce.nodes[0]
     node.ip("link add ib0 type veth peer ib2")
-    fabric.load_driver()
+    roce.load_driver()
     assert node.links()["ib1"]["link_type"] == "infiniband"
     node.ip("link del ib0")
 

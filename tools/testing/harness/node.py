@@ -90,8 +90,8 @@ class Node:
         self.run(f"traffic udp {peer.name} {peer.ipv4} --sizes 1,900,3000 --rounds 6")
 
     def log(self) -> list[str]:
-        """What any ib0 has logged during this test."""
-        return re.findall(r"\bib0: (.*)", "\n".join(self.guest.log()))
+        """What the driver of any ib0 has logged during this test."""
+        return re.findall(r"\] ib0: (.*)", "\n".join(self.guest.log()))
 
     def delete_namespace(self) -> None:
         """Returns once the kernel has freed the namespace, which it does in the background.

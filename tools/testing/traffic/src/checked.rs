@@ -3,7 +3,7 @@
 //! Traffic in which every byte must arrive, unchanged and in order.
 
 use crate::namespace::within;
-use anyhow::{ensure, Context, Result};
+use anyhow::{bail, ensure, Context, Result};
 use clap::Args;
 use nix::net::if_::if_nametoindex;
 use rand::{rngs::SmallRng, RngCore, SeedableRng};
@@ -169,10 +169,15 @@ impl Group {
         let members = self
             .members
             .iter()
-            .map(|name| Ok((name, within(name, || self.join())?)))
+            .map(|name| Ok((name, within(name, || self.join(GROUP_PORT))?)))
             .collect::<Result<Vec<_>>>()?;
         let sender = self.socket()?;
         sender.set_broadcast(true)?;
+        if self.address.is_multicast() {
+            for name in &self.members {
+                self.await_delivery(&sender, name)?;
+            }
+        }
         for datagram in self.datagrams.payloads() {
             sender.send_to(&datagram, (self.address, GROUP_PORT))?;
             for (name, member) in &members {
@@ -182,17 +187,32 @@ impl Group {
         Ok(())
     }
 
+    /// On InfiniBand a join takes effect later, once the subnet manager has told the switches.
+    fn await_delivery(&self, sender: &UdpSocket, member: &str) -> Result<()> {
+        const PROBE_PORT: u16 = GROUP_PORT + 1;
+        const ATTEMPTS: u32 = 150;
+        let socket = within(member, || self.join(PROBE_PORT))?;
+        socket.set_read_timeout(Some(PATIENCE / ATTEMPTS))?;
+        for _ in 0..ATTEMPTS {
+            sender.send_to(&[0], (self.address, PROBE_PORT))?;
+            if socket.recv(&mut [0]).is_ok() {
+                return Ok(());
+            }
+        }
+        bail!("nothing reaches {member}")
+    }
+
     fn socket(&self) -> Result<UdpSocket> {
         let socket = udp_socket_for(self.address)?;
         SockRef::from(&socket).bind_device(Some(self.interface.as_bytes()))?;
         Ok(socket)
     }
 
-    fn join(&self) -> Result<UdpSocket> {
+    fn join(&self, port: u16) -> Result<UdpSocket> {
         let socket = self.socket()?;
         let options = SockRef::from(&socket);
         let index = if_nametoindex(self.interface.as_str())?;
-        options.bind(&SocketAddr::new(self.address, GROUP_PORT).into())?;
+        options.bind(&SocketAddr::new(self.address, port).into())?;
         match self.address {
             IpAddr::V4(group) if group.is_multicast() => {
                 options.join_multicast_v4_n(&group, &InterfaceIndexOrAddress::Index(index))?
