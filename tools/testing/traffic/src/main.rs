@@ -9,6 +9,7 @@ mod flood;
 mod namespace;
 mod offload;
 mod roce;
+mod spread;
 mod zerocopy;
 
 use clap::Parser;
@@ -24,6 +25,8 @@ enum Command {
     Group(checked::Group),
     /// Sends datagrams as fast as it can, to nobody.
     Flood(flood::Flood),
+    /// Sends datagrams to many addresses in turn, and prints the nanoseconds that each took.
+    Spread(spread::Spread),
     /// Sends with MSG_ZEROCOPY on standard input, and waits for every notification.
     Zerocopy(zerocopy::Zerocopy),
     /// Sends hand-made RoCEv2 datagrams.
@@ -39,6 +42,7 @@ fn main() -> anyhow::Result<()> {
         Command::Udp(command) => command.run(),
         Command::Group(command) => command.run(),
         Command::Flood(command) => command.run(),
+        Command::Spread(command) => command.run(),
         Command::Zerocopy(command) => command.run(),
         Command::Inject(command) => command.run(),
         Command::Offload(command) => command.run(),
