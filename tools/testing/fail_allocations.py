@@ -25,25 +25,33 @@ def unload(name: str) -> None:
     assert LIBC.delete_module(name.encode(), 0) == 0
 
 
-def text_range(name: str) -> tuple[int, int]:
+def functions() -> list[tuple[int, str, str]]:
+    """The address, name and module of each function in a module, in order."""
     symbols = (line.split() for line in Path("/proc/kallsyms").read_text().splitlines())
-    code = [int(it[0], 16) for it in symbols if it[-1] == f"[{name}]" and it[1] in "tT"]
-    return min(code), max(code)
+    return sorted((int(it[0], 16), it[2], it[3]) for it in symbols if it[3:] and it[1] in "tT")
 
 
 def main(file: str, name: str, parameters: str) -> None:
     image = Path(file).read_bytes()
     assert load(image, parameters) == "loaded"
     # Each later load gets the place that this one leaves.
-    start, end = text_range(name)
+    code = functions()
+    own = [address for address, _, module in code if module == f"[{name}]"]
+    # The MAD layer's thousand receive buffers for each port would take too long.
+    (skipped,) = (
+        (start, end)
+        for (start, function, _), (end, _, _) in itertools.pairwise(code)
+        if function == "ib_mad_post_receive_mads"
+    )
     unload(name)
     settings = {
         "ignore-gfp-wait": "N",
         "verbose": "0",
-        # Deeper would take in the thousand receive buffers of the MAD layer.
-        "stacktrace-depth": "6",
-        "require-start": hex(start),
-        "require-end": hex(end),
+        "stacktrace-depth": "8",
+        "require-start": hex(own[0]),
+        "require-end": hex(own[-1]),
+        "reject-start": hex(skipped[0]),
+        "reject-end": hex(skipped[1]),
     }
     original = {setting: (FAILSLAB / setting).read_text() for setting in settings}
     for setting, value in settings.items():

@@ -108,18 +108,19 @@ def test_an_open_file_keeps_the_module(guest):
         assert "in use" in guest.attempt(f"rmmod ib_hwsim 3<{DEBUGFS}/time").stderr
 
 
-def test_failed_allocations_leak_nothing(guest):
+def test_failed_allocations_leak_nothing():
+    """In a new guest, where the module is loaded at the same address each time."""
     script = Path(__file__).with_name("fail_allocations.py")
-    *failures, last = guest.run(f"""
-        modprobe ib_core
-        python3 {script} $(modinfo -n ib_hwsim) ib_hwsim hcas=1
-    """).split()
-    assert last == "loaded"
-    assert failures.count("ENOMEM") >= 15
-    # The failures reach the verbs that the core calls during registration.
-    for thing in "PD", "CQ", "QP0", "QP1":
-        assert f"Couldn't create ib_mad {thing}" in "\n".join(guest.log())
-    guest.audit()
+    command = f"modprobe ib_core; python3 {script} $(modinfo -n ib_hwsim) ib_hwsim hcas=1"
+    with build_image("debug") as image, Guest(image, Machine()) as guest:
+        *failures, last = guest.run(command, timeout=900).split()
+        assert last == "loaded"
+        assert failures.count("ENOMEM") >= 15
+        # The failures reach the verbs that the core calls during registration.
+        for thing in "PD", "CQ", "QP0", "QP1":
+            assert f"Couldn't create ib_mad {thing}" in "\n".join(guest.log())
+        guest.audit()
+        guest.check_log()
 
 
 @pytest.fixture(scope="module")
