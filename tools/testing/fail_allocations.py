@@ -31,25 +31,30 @@ def functions() -> list[tuple[int, str, str]]:
     return sorted((int(it[0], 16), it[2], it[3]) for it in symbols if it[3:] and it[1] in "tT")
 
 
+def text_range(name: str) -> tuple[int, int]:
+    own = [address for address, _, module in functions() if module == f"[{name}]"]
+    return own[0], own[-1]
+
+
+def function_range(name: str) -> tuple[int, int]:
+    pairs = itertools.pairwise(functions())
+    return next((start, end) for (start, found, _), (end, _, _) in pairs if found == name)
+
+
 def main(file: str, name: str, parameters: str) -> None:
     image = Path(file).read_bytes()
     assert load(image, parameters) == "loaded"
     # Each later load gets the place that this one leaves.
-    code = functions()
-    own = [address for address, _, module in code if module == f"[{name}]"]
+    start, end = text_range(name)
     # The MAD layer's thousand receive buffers for each port would take too long.
-    (skipped,) = (
-        (start, end)
-        for (start, function, _), (end, _, _) in itertools.pairwise(code)
-        if function == "ib_mad_post_receive_mads"
-    )
+    skipped = function_range("ib_mad_post_receive_mads")
     unload(name)
     settings = {
         "ignore-gfp-wait": "N",
         "verbose": "0",
         "stacktrace-depth": "8",
-        "require-start": hex(own[0]),
-        "require-end": hex(own[-1]),
+        "require-start": hex(start),
+        "require-end": hex(end),
         "reject-start": hex(skipped[0]),
         "reject-end": hex(skipped[1]),
     }
