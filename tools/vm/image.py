@@ -33,6 +33,10 @@ class Image:
     def release(self) -> str:
         return (self.kernel / "build/include/config/kernel.release").read_text().strip()
 
+    @property
+    def has_kmemleak(self) -> bool:
+        return (self.kernel / "build/include/config/DEBUG_KMEMLEAK").exists()
+
 
 @contextmanager
 def build_image(kernel: str) -> Iterator[Image]:

@@ -39,6 +39,9 @@ def qemu_command(
 ) -> list[str]:
     """`channels` are sockets by name: "console" is the serial line, the others virtio ports."""
     arguments = [KERNEL_ARGUMENTS, f"VM_SETTINGS={settings}", *machine.kernel_arguments]
+    if image.has_kmemleak:
+        # Any slab check turns off SLUB's sheaves, whose stale pointers hide leaked objects.
+        arguments.append("slab_debug=Z")
     command = ["qemu-system-x86_64", "-nodefaults", "-display", "none", "-no-reboot"]
     command += ["-m", str(machine.memory_mib), *_processors(machine)]
     command += ["-kernel", f"{image.kernel}/vmlinuz", "-initrd", f"{image.directory}/initramfs"]
