@@ -7,9 +7,10 @@
 
 #![forbid(unsafe_code)]
 
-use kernel::{debugfs, prelude::*, sync::Arc};
+use kernel::{prelude::*, sync::Arc};
 use netdev::{lower::LowerDevice, notifier::Subscription, LinkKind};
 use rdma::client::{Client, ConnectRequest, Registration};
+use support::debugfs::Directory;
 
 mod control;
 mod events;
@@ -53,7 +54,7 @@ const NAME: &CStr = c"ipoib_rs";
 struct Ipoib {
     tunables: Tunables,
     ports: PortList<'static>,
-    debugfs: debugfs::Dir,
+    debugfs: Arc<Directory>,
     watchers: Arc<Watchers>,
 }
 
@@ -135,7 +136,7 @@ impl kernel::Module for Module {
 
         let chosen = chosen_ports()?;
         let kind = (!coexist.get()).then(exclude_ib_ipoib).transpose()?;
-        let debugfs = debugfs::Dir::new(NAME);
+        let debugfs = Arc::new(Directory::new(NAME), GFP_KERNEL)?;
         let watchers = Watchers::new()?;
         Ok(Self {
             _notifier: Subscription::new(watchers.clone())?,

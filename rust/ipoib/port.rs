@@ -2,13 +2,13 @@
 
 //! An interface, joined to everything that calls it.
 
-use kernel::{debugfs, fmt, prelude::*, str::CString, sync::Arc};
+use kernel::{fmt, prelude::*, str::CString, sync::Arc};
 use netdev::{
     lower::{LowerDevice, Namespace},
     Placement, Rtnl,
 };
 use rdma::{client::ConnectRequest, Port};
-use support::work::Worker;
+use support::{debugfs, work::Worker};
 
 use crate::{
     events::{Events, Watcher},
@@ -19,7 +19,7 @@ use crate::{
 /// Fields drop in this order: first what would wake the worker, then the worker, and only then
 /// the device that it changes.
 pub(crate) struct AttachedPort {
-    _debugfs: Pin<KBox<debugfs::Scope<Arc<Interface>>>>,
+    _debugfs: debugfs::Directory,
     _port_events: rdma::event::Subscription<Events>,
     _device_events: Watcher,
     _worker: Worker,
@@ -36,12 +36,10 @@ impl AttachedPort {
         let device_events = module.watchers.add(events)?;
 
         let name = CString::try_from_fmt(fmt!("{}-{}", &*port.device().name()?, port.number()))?;
-        let files = module
-            .debugfs
-            .scope(interface.clone(), &name, |interface, directory| {
-                directory.read_callback_file(c"paths", interface, &write_paths);
-            });
-        let files = KBox::pin_init::<core::convert::Infallible>(files, GFP_KERNEL)?;
+        let mut directory = module.debugfs.subdirectory(&name);
+        directory
+            .files()
+            .add(c"paths", PathsFile(interface.clone()))?;
 
         // The second look, by the worker, covers what changed before anything was watched.
         interface.follow_link()?;
@@ -59,7 +57,7 @@ impl AttachedPort {
         worker.start(interface.clone())?;
 
         Ok(Self {
-            _debugfs: files,
+            _debugfs: directory,
             _port_events: port_events,
             _device_events: device_events,
             _worker: worker,
@@ -74,6 +72,10 @@ impl AttachedPort {
     }
 }
 
-fn write_paths(interface: &Arc<Interface>, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-    interface.write_paths(f)
+struct PathsFile(Arc<Interface>);
+
+impl debugfs::File for PathsFile {
+    fn show(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.write_paths(out)
+    }
 }

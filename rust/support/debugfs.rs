@@ -10,6 +10,7 @@ use kernel::{
     prelude::*,
     seq_file::SeqFile,
     seq_print,
+    sync::Arc,
     uaccess::{UserSlice, UserSliceReader},
 };
 
@@ -95,11 +96,13 @@ pub struct Directory {
     entry: *mut bindings::dentry,
     files: KVec<KBox<dyn Send + Sync>>,
     children: KVec<Directory>,
+    /// Present if the parent does not own it.
+    parent: Option<Arc<Directory>>,
 }
 
 // SAFETY: debugfs does its own locking, and the files are `Send`.
 unsafe impl Send for Directory {}
-// SAFETY: It has no methods that take `&self`.
+// SAFETY: A shared one gives out only its entry, and debugfs does its own locking.
 unsafe impl Sync for Directory {}
 
 impl Directory {
@@ -118,7 +121,16 @@ impl Directory {
             entry: unsafe { bindings::debugfs_create_dir(name.as_char_ptr(), parent) },
             files: KVec::new(),
             children: KVec::new(),
+            parent: None,
         }
+    }
+
+    /// Makes a directory in this one that can be removed before it.
+    pub fn subdirectory(self: &Arc<Self>, name: &CStr) -> Self {
+        // SAFETY: The child holds its parent.
+        let mut child = unsafe { Self::within(self.entry, name) };
+        child.parent = Some(self.clone());
+        child
     }
 
     /// Adds a directory with the files that `fill` adds.
