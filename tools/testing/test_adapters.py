@@ -2,6 +2,7 @@
 
 import pytest
 
+from .harness.bounced import Bounced
 from .harness.infiniband import SimulatedFabric
 from .harness.offloads import (
     TCP,
@@ -21,9 +22,11 @@ class OneSge(SimulatedFabric):
         super().__init__(guest, send_sges=1, recv_sges=1)
 
 
-class TwoSges(SimulatedFabric):
+class SlowWithTwoSges(SimulatedFabric):
+    """So slow that changing pages are sure to change between a post and its send."""
+
     def __init__(self, guest):
-        super().__init__(guest, send_sges=2, recv_sges=2)
+        super().__init__(guest, send_sges=2, recv_sges=2, delay_us=1000)
 
 
 class Offloading(SimulatedFabric):
@@ -45,7 +48,13 @@ def check_merging(near, far):
         assert deliver(near, far, UDP_GRO)["rx_hw_gro_packets"] > 0
 
 
-@pytest.mark.parametrize("adapter", [OneSge, TwoSges, Offloading])
+def test_bounce_buffers(testbed):
+    pair = testbed.fabric(Bounced).connect()
+    check_segmenting(*pair)
+    check_merging(*pair)
+
+
+@pytest.mark.parametrize("adapter", [OneSge, SlowWithTwoSges, Offloading])
 def test_adapter(timed_testbed, adapter):
     near, far, _ = timed_testbed.connected_fabric(adapter).nodes
     check_merging(near, far)

@@ -61,14 +61,6 @@ def test_many_odd_fragments(pair):
     assert counts["segments"] > counts["tx_doorbells"]
 
 
-def test_pages_that_change_are_sent_with_the_right_checksum(roce_nodes):
-    """In the guest with two CPUs, so that the writer runs during a send."""
-    near, far, _ = roce_nodes
-    with without(far, "rx"):
-        counts = scatter(near, far, "--changing --count 60", "ipv6")
-    assert counts["segments"] > 60
-
-
 def test_gso_max_segs_is_bounded_by_the_ring(timed_infiniband):
     (node,) = timed_infiniband.connect(1, send_queue_size=256)
     assert gso_max_segs(node) == 256

@@ -15,11 +15,9 @@ use nix::sys::sendfile::sendfile;
 use nix::sys::socket::{setsockopt, sockopt::UdpGsoSegment};
 use rand::{rngs::SmallRng, Rng, SeedableRng};
 use socket2::SockRef;
-use std::fs::File;
 use std::net::{IpAddr, UdpSocket};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::{env, thread};
+use std::{env, fs::File};
 
 /// Nearly `MAX_SKB_FRAGS`: a piece may straddle two pages.
 const PIECES: usize = 15;
@@ -31,7 +29,7 @@ pub struct Scatter {
     peer: String,
     /// The other end's address.
     address: IpAddr,
-    /// Send from a file while it is being rewritten, and not from many small pieces.
+    /// Send from a file and rewrite it at once, instead of sending many small pieces.
     #[arg(long)]
     changing: bool,
     /// What decides the packets.
@@ -93,35 +91,26 @@ impl Flow {
         Ok(())
     }
 
-    /// Sends one small datagram, one large, or several, by turns.
-    fn send_file(&mut self, file: &File, number: usize) -> Result<()> {
-        let segment_len = self.choose_segment_len()?;
-        let len = self
-            .rng
-            .gen_range(1..[200, segment_len, FILE_LEN][number % 3]);
-        let mut offset = self.rng.gen_range(0..=FILE_LEN - len) as i64;
-        let sent = sendfile(&self.near, file, Some(&mut offset), len)?;
-        self.receive(sent, segment_len).map(drop)
+    fn rewrite(&mut self, file: &File) -> Result<()> {
+        Ok(file.write_all_at(&random_bytes(&mut self.rng, FILE_LEN), 0)?)
     }
 
+    /// Sends one small datagram, one large, or several, by turns.
     fn send_changing_file(&mut self, count: usize) -> Result<()> {
         let mut options = File::options();
         options.read(true).write(true).custom_flags(O_TMPFILE);
         let file = options.open(env::temp_dir())?;
-        let versions = random_bytes(&mut self.rng, FILE_LEN + 250);
-        file.write_all_at(&versions[..FILE_LEN], 0)?;
-        let is_done = AtomicBool::new(false);
-        thread::scope(|scope| {
-            let writer = scope.spawn(|| {
-                let versions = versions.windows(FILE_LEN).cycle();
-                (versions.take_while(|_| !is_done.load(Relaxed)))
-                    .try_for_each(|version| file.write_all_at(version, 0))
-            });
-            let sent = (0..count).try_for_each(|number| self.send_file(&file, number));
-            is_done.store(true, Relaxed);
-            writer.join().expect("the writer panicked")?;
-            sent
-        })
+        self.rewrite(&file)?;
+        for number in 0..count {
+            let segment_len = self.choose_segment_len()?;
+            let longest = [200, segment_len, FILE_LEN][number % 3];
+            let len = self.rng.gen_range(1..longest);
+            let mut offset = self.rng.gen_range(0..=FILE_LEN - len) as i64;
+            let sent = sendfile(&self.near, &file, Some(&mut offset), len)?;
+            self.rewrite(&file)?;
+            self.receive(sent, segment_len)?;
+        }
+        Ok(())
     }
 }
 
