@@ -2,7 +2,6 @@
 
 import pytest
 
-from .harness.bounced import Bounced
 from .harness.infiniband import SimulatedFabric
 from .harness.offloads import (
     TCP,
@@ -48,10 +47,10 @@ def check_merging(near, far):
         assert deliver(near, far, UDP_GRO)["rx_hw_gro_packets"] > 0
 
 
-def test_bounce_buffers(testbed):
-    pair = testbed.fabric(Bounced).connect()
-    check_segmenting(*pair)
-    check_merging(*pair)
+def test_bounce_buffers(ib_fabric):
+    near, far, _ = ib_fabric.nodes
+    check_merging(near, far)
+    check_segmenting(near, far)
 
 
 @pytest.mark.parametrize("adapter", [OneSge, SlowWithTwoSges, Offloading])
