@@ -130,10 +130,7 @@ def rate(request: pytest.FixtureRequest) -> int:
 
 
 def pytest_collection_modifyitems(items: list[pytest.Function]) -> None:
-    """Puts the tests that can share a fabric next to each other.
-
-    The timed ones come last, because their guest keeps a host CPU busy even while it idles.
-    """
+    """Puts the tests that can share a guest and a fabric next to each other."""
 
     def sharing(item: pytest.Function) -> tuple[bool, bool, str, bool]:
         used = set(item.fixturenames)
@@ -146,6 +143,14 @@ def pytest_collection_modifyitems(items: list[pytest.Function]) -> None:
         return "timed_testbed" in used, "testbed" in used, kind, not connected
 
     items.sort(key=sharing)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(item: pytest.Function, nextitem: pytest.Function | None) -> None:
+    """Stops the timed guest between uses, because it keeps a host CPU busy even while it idles."""
+    was_timed = "timed_testbed" in item.fixturenames and TESTBED in item.stash
+    if was_timed and nextitem and "timed_testbed" not in nextitem.fixturenames:
+        item.stash[TESTBED].close()
 
 
 @pytest.hookimpl(wrapper=True)

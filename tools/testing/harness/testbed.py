@@ -57,10 +57,11 @@ class Testbed:
     def close(self) -> None:
         """Fails if the tests have leaked kernel memory, or turned lockdep off."""
         with self._running:
-            if self._guest:
+            if guest := self._guest:
                 self._dismantle()
-                self._guest.audit()
-                self._guest.check_log()
+                self._guest = None
+                guest.audit()
+                guest.check_log()
 
     def _unload(self) -> None:
         if self._fabric:
