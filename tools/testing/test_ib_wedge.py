@@ -63,13 +63,17 @@ def test_buffers_are_leaked_if_the_reset_fails(leaky_fabric):
     near.settled_counters()
     hca.set(wedge=1, fail_reset_qp=1)
     near.run(f"traffic flood {far.ipv4} --count 3 --size 1234")
-    lent = mappings(guest)
+    # The management datagrams, which come and go, are smaller.
+    lent = mappings(guest, least_bytes=1000)
+    assert len(lent) >= 16 + 3
     near.ip("link set ib0 down")
     log = "\n".join(guest.log())
     assert re.search(r"did not complete 4 sends.*cannot be reset", log, re.DOTALL)
     assert "leaking 4 sends that the adapter may still read" in log
     assert re.search(r"leaking \d+ receive buffers that the adapter may still write", log)
     assert lent <= mappings(guest)
+    leaked = near.counters()["tx_held_bytes"]
+    assert leaked >= 3 * 1234
 
     # The adapter comes back to life, with the old requests.
     before = hca.counters()
@@ -80,5 +84,6 @@ def test_buffers_are_leaked_if_the_reset_fails(leaky_fabric):
 
     near.ip("link set ib0 up")
     near.exchange(far)
-    assert not near.settled_counters().nonzero("tx_held_bytes", "qp_recoveries")
+    counters = near.settled_counters()
+    assert (counters["tx_held_bytes"], counters["qp_recoveries"]) == (leaked, 0)
     leaky_fabric.unload_driver()

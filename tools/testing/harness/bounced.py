@@ -15,10 +15,11 @@ BOUNCING = "swiotlb=force"
 CHECKER = "/sys/kernel/debug/dma-api"
 
 
-def mappings(guest: Guest) -> set[str]:
+def mappings(guest: Guest, least_bytes: int = 0) -> set[str]:
     """The DMA addresses of what the drivers have mapped for the adapters."""
     dump = guest.run(f"cat {CHECKER}/dump")
-    return set(re.findall(r"hwsim.* D=(\w+)", dump))
+    found = re.findall(r"hwsim.* D=(\w+) L=(\w+)", dump)
+    return {address for address, size in found if int(size, 16) >= least_bytes}
 
 
 class Bounced(SimulatedFabric):
