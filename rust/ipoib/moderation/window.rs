@@ -26,8 +26,8 @@ impl Window {
         self.polls = self.polls.wrapping_add(1);
         self.received = self.received.wrapping_add(packets);
         match is_delayed {
-            // A packet that waited alone waited for nothing.
-            true => self.polls >= POLLS_TO_END || packets == 1,
+            // Packets that waited alone waited for nothing. One may be what a batch left over.
+            true => self.polls >= POLLS_TO_END || (self.polls, self.received) == (2, 2),
             false => self.polls >= POLLS_TO_BEGIN,
         }
     }
