@@ -170,13 +170,13 @@ impl Control {
                     data_path,
                     ..running
                 });
-                interface.stats.recoveries.add(1);
             }
             Err(_) => {
                 self.halt(interface);
                 interface.events.link_changed.raise();
             }
         }
+        interface.stats.recoveries.add(1);
     }
 
     /// Whatever happened to our port may have happened to others, so no path can be trusted.
