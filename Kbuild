@@ -6,7 +6,8 @@ crates := sys support sendring netdev rdma
 libraries := rust/sys/inlines.o $(crates:%=rust/%/lib.o)
 
 obj-m += ipoib_rs.o
-ipoib_rs-y := rust/ipoib/ipoib.o $(libraries)
+ipoib_rs-y := rust/ipoib/ipoib.o rust/sys/trace.o $(libraries)
+CFLAGS_rust/sys/trace.o += -I$(src)/rust/sys -Wno-missing-prototypes -Wno-missing-declarations
 
 obj-m += ib_hwsim.o
 ib_hwsim-y := rust/hwsim/hwsim.o rust/sys/inlines.o $(patsubst %,rust/%/lib.o,sys support provider)

@@ -96,11 +96,10 @@ impl Control {
     /// Makes the data path and the carrier agree with the link.
     fn follow(&mut self, interface: &Arc<Interface>, rtnl: &Rtnl) -> Result<(), Problem> {
         let wanted = self.link.connect(rtnl);
-        if self
-            .running
-            .as_ref()
-            .is_some_and(|running| Ok(&running.parameters) != wanted.as_ref())
-        {
+        if self.running.as_ref().is_some_and(|running| {
+            Ok(&running.parameters) != wanted.as_ref()
+                || running.data_path.is_connected() != interface.is_connected()
+        }) {
             self.halt(interface);
         }
         let outcome = wanted.and_then(|parameters| match self.running {
@@ -239,9 +238,10 @@ impl Control {
                 resolver.answer(interface, destination, answer);
             }
         });
+        let next_step = (self.running.as_mut()).and_then(|it| it.data_path.maintain(interface));
         let retry = self.retry_at.map(|at| at - Instant::now());
         let resubscribe = self.needs_subscribing.then_some(RETRY_DELAY);
-        [next_sweep, next_poll, retry, resubscribe]
+        [next_sweep, next_poll, next_step, retry, resubscribe]
             .into_iter()
             .flatten()
             .min()

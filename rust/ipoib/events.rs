@@ -17,7 +17,7 @@ use support::{
     Counter,
 };
 
-use crate::rx::Receiver;
+use crate::{rx::Receiver, stats::Shared};
 
 /// News for the worker.
 pub(crate) struct Events {
@@ -120,7 +120,7 @@ impl Drop for Watcher {
 pub(crate) struct Interrupts {
     pub(crate) napi: Arc<Napi<Receiver>>,
     /// The poll looks at the send queue when this has moved.
-    pub(crate) sends: Counter,
+    pub(crate) sends: Shared,
     pub(crate) receives: Counter,
 }
 
@@ -128,7 +128,7 @@ impl Interrupts {
     pub(crate) fn new(napi: Arc<Napi<Receiver>>) -> Result<Arc<Self>> {
         let this = Self {
             napi,
-            sends: Counter::default(),
+            sends: Shared::default(),
             receives: Counter::default(),
         };
         Ok(Arc::new(this, GFP_KERNEL)?)

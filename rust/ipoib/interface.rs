@@ -19,14 +19,13 @@ use netdev::{
     Config, Device, Driver, Rtnl, Statistics, TxQueue,
 };
 use rdma::{
-    client::ConnectRequest,
-    ud::{Direction, QueuePair},
-    Port, PortAttributes, ProtectionDomain,
+    client::ConnectRequest, ud::QueuePair, Direction, Port, PortAttributes, ProtectionDomain,
 };
 use sendring::Rate;
 use support::{timer, work::Job};
 
 use crate::{
+    connected,
     control::Control,
     events::{Events, Interrupts, ReceiveInterrupt, SendInterrupt},
     link::{self, Identity},
@@ -55,9 +54,13 @@ pub(crate) struct Interface {
     pub(crate) moderation: Moderation,
     port: Port,
     bus_info: CString,
-    send_queue_size: u32,
+    tunables: Tunables,
     rate: Atomic<u32>,
-    /// The rest change under the RTNL. The MTU is the lesser of these two.
+    /// The longest packet that a datagram of this port can ever carry.
+    port_mtu: u32,
+    /// The rest change under the RTNL.
+    is_connected: Atomic<bool>,
+    /// In datagram mode the MTU is the lesser of these two.
     wanted_mtu: Atomic<u32>,
     link_mtu: Atomic<u32>,
     /// Whether peers have yet to hear of a new address.
@@ -75,7 +78,7 @@ impl Interface {
             name: c"ib%d",
             hardware_type: netdev::ARPHRD_INFINIBAND,
             broadcast: HardwareAddress::broadcast(wire::DEFAULT_PKEY),
-            mtu_range: MIN_MTU..=max_mtu,
+            mtu_range: MIN_MTU..=connected::MAX_MTU,
             max_segments: tunables.send_queue_size.try_into()?,
             watchdog: Delta::from_secs(10),
         };
@@ -106,7 +109,9 @@ impl Interface {
             moderation: Moderation::new(tunables.recv_queue_size),
             port: port.clone(),
             bus_info,
-            send_queue_size: tunables.send_queue_size,
+            tunables,
+            port_mtu: max_mtu,
+            is_connected: Atomic::new(false),
             rate: Atomic::new(tunables.rate.get()),
             wanted_mtu: Atomic::new(max_mtu),
             link_mtu: Atomic::new(max_mtu),
@@ -116,7 +121,46 @@ impl Interface {
     }
 
     pub(crate) fn rate(&self) -> Rate {
-        Rate::new(self.rate.load(Relaxed).into(), self.send_queue_size)
+        Rate::new(
+            self.rate.load(Relaxed).into(),
+            self.tunables.send_queue_size,
+        )
+    }
+
+    pub(crate) fn tunables(&self) -> Tunables {
+        self.tunables
+    }
+
+    pub(crate) fn is_connected(&self) -> bool {
+        self.is_connected.load(Relaxed)
+    }
+
+    /// Changes to connected mode or to datagram mode, with the largest MTU that it has.
+    #[expect(dead_code)]
+    pub(crate) fn set_connected(self: &Arc<Self>, rtnl: &Rtnl, is_connected: bool) -> Result {
+        if is_connected == self.is_connected() {
+            return Ok(());
+        }
+        let mtu = match is_connected {
+            true => connected::max_mtu(self.port.device()).ok_or(EOPNOTSUPP)?,
+            false => self.wanted_mtu.load(Relaxed).min(self.port_mtu),
+        };
+        self.is_connected.store(is_connected, Relaxed);
+        self.wanted_mtu.store(mtu, Relaxed);
+        self.netdev.keep_routes(rtnl, is_connected);
+        let identity = *self.identity.lock();
+        self.show(rtnl, &identity);
+        self.control.lock().reconcile(self, rtnl);
+        // The address says what the mode is, so the worker has it to announce.
+        self.events.link_changed.raise();
+        Ok(())
+    }
+
+    fn mtu_for(&self, wanted: u32) -> u32 {
+        match self.is_connected() {
+            true => wanted,
+            false => wanted.min(self.link_mtu.load(Relaxed)),
+        }
     }
 
     /// Runs `f` under the transmit queue's lock, if the data path is running.
@@ -159,15 +203,16 @@ impl Interface {
         *self.identity.lock() = *identity;
         self.netdev
             .set_broadcast(rtnl, &HardwareAddress::broadcast(identity.pkey));
-        let address = HardwareAddress::new(self.pair.number(), identity.gid);
+        let address = HardwareAddress::new(self.pair.number(), identity.gid)
+            .with_connections(self.is_connected());
         if self.netdev.set_address(rtnl, &address) {
             self.unannounced.store(self.netdev.is_up(), Relaxed);
         }
 
-        let (wanted, link_mtu) = (self.wanted_mtu.load(Relaxed), payload_mtu(identity.mtu));
-        self.link_mtu.store(link_mtu, Relaxed);
+        let wanted = self.wanted_mtu.load(Relaxed);
+        self.link_mtu.store(payload_mtu(identity.mtu), Relaxed);
         // A device above us can refuse. Packets that no longer fit are then counted as oversized.
-        let _ = self.netdev.set_mtu(rtnl, wanted.min(link_mtu));
+        let _ = self.netdev.set_mtu(rtnl, self.mtu_for(wanted));
         // That went through `change_mtu`, but was not the administrator's wish.
         self.wanted_mtu.store(wanted, Relaxed);
     }
@@ -250,9 +295,13 @@ impl Driver for Interface {
         self.events.subscriptions_changed.raise();
     }
 
-    fn change_mtu(&self, _: &Rtnl, wanted: u32) -> u32 {
+    fn change_mtu(&self, _: &Rtnl, wanted: u32) -> Result<u32> {
+        let connected_mtu = connected::max_mtu(self.port.device()).filter(|_| self.is_connected());
+        if wanted > connected_mtu.unwrap_or(self.port_mtu) {
+            return Err(EINVAL);
+        }
         self.wanted_mtu.store(wanted, Relaxed);
-        wanted.min(self.link_mtu.load(Relaxed))
+        Ok(self.mtu_for(wanted))
     }
 
     fn statistics(&self, statistics: &mut Statistics) {
@@ -291,7 +340,7 @@ impl Ethtool for Interface {
 
     fn set_coalescing(&self, settings: &Coalescing) -> Result {
         self.rate.store(settings.tx_frames, Relaxed);
-        self.with_transmitter(|tx, _| tx.sender.queue.set_rate(self.rate()));
+        self.with_transmitter(|tx, _| tx.set_rate(self.rate()));
         self.moderation.write(settings);
         self.events.moderation_changed.raise();
         Ok(())

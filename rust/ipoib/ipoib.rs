@@ -12,6 +12,7 @@ use netdev::{lower::LowerDevice, notifier::Subscription, LinkKind};
 use rdma::client::{Client, ConnectRequest, Registration};
 use support::debugfs::Directory;
 
+mod connected;
 mod control;
 mod events;
 mod interface;
@@ -23,6 +24,7 @@ mod port_list;
 mod problem;
 mod rx;
 mod segments;
+mod slab;
 mod stats;
 mod table;
 mod tunables;
@@ -45,6 +47,8 @@ support::parameters! {
     tx_signal_rate = 16, "Sends per completion: a power of two, 1 to send_queue_size (default 16)";
     send_queue_size = 128, "Send queue entries: a power of two, 128 to 8192 (default 128)";
     recv_queue_size = 256, "Receive queue entries: a power of two, 2 to 8192 (default 256)";
+    max_conn_qp = 16384, "Connections of an interface, each way: 0 to 65536 (default 16384)";
+    max_nonsrq_conn_qp = 128, "Those that peers can open without an SRQ: 0 to 4096 (default 128)";
     ports: Text = c"", "Ports to use, as DEVICE[:PORT],... (default all)";
     coexist: Switch = false, "Load beside ib_ipoib, for tests and benchmarks (default 0)";
 }
@@ -129,7 +133,10 @@ impl kernel::Module for Module {
             send_queue_size.get(),
             recv_queue_size.get(),
             tx_signal_rate.get(),
-        );
+        )
+        .with_connections(max_conn_qp.get(), max_nonsrq_conn_qp.get());
+        max_conn_qp.set(tunables.max_connections.try_into()?);
+        max_nonsrq_conn_qp.set(tunables.max_unshared_connections.try_into()?);
         send_queue_size.set(tunables.send_queue_size.try_into()?);
         recv_queue_size.set(tunables.recv_queue_size.try_into()?);
         tx_signal_rate.set(tunables.rate.get().try_into()?);

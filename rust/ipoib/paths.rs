@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The address handle of each destination, and the packets that wait for one.
+//! The address handle of each destination, and the packets that wait for one or for a connection.
 //!
 //! This lives under the transmit queue's lock, which the stack holds anyway, so a look-up takes no
 //! lock or reference of its own. The worker answers its questions.
@@ -11,10 +11,13 @@ use kernel::{
     time::{Delta, Instant, Monotonic},
 };
 use netdev::skb::{DropReason, SkBuff};
-use rdma::{ud::Destination, AddressHandle, Gid};
+use rdma::{AddressHandle, Gid};
 use support::work::Waker;
 
-use crate::table::{Section, Table};
+use crate::{
+    table::{Section, Table},
+    wire::HardwareAddress,
+};
 
 /// More than the 49,151 ports that one InfiniBand subnet can have.
 const MAX_DESTINATIONS: usize = 65_536;
@@ -42,8 +45,7 @@ struct Entry {
 }
 
 struct Waiting {
-    destination: Gid,
-    qpn: u32,
+    to: HardwareAddress,
     packet: Option<SkBuff>,
 }
 
@@ -70,7 +72,7 @@ impl Questions {
 }
 
 pub(crate) struct Paths {
-    table: Table<Entry>,
+    table: Table<Gid, Entry>,
     questions: Questions,
     /// Oldest first.
     waiting: KVec<Waiting>,
@@ -128,25 +130,27 @@ impl Paths {
         });
     }
 
-    /// Keeps a packet for which [`Self::find`] found nothing, or gives it back with the reason.
+    /// The same, for one path.
+    pub(crate) fn doubt_one(&mut self, destination: &Gid) {
+        if let Some(entry) = self.table.get_mut(destination) {
+            entry.doubtful = true;
+        }
+    }
+
+    /// Keeps a packet that cannot go yet, or gives it back with the reason.
     pub(crate) fn wait(
         &mut self,
         mut packet: SkBuff,
-        destination: Gid,
-        qpn: u32,
+        to: HardwareAddress,
     ) -> Result<(), (SkBuff, DropReason)> {
-        if let Err(reason) = self.make_room(destination) {
+        if let Err(reason) = self.make_room(to.gid) {
             return Err((packet, reason));
         }
         packet.detach();
         self.waiting_bytes += packet.true_size();
         let packet = Some(packet);
         // `make_room` has reserved the place.
-        let _ = self.waiting.push_within_capacity(Waiting {
-            destination,
-            qpn,
-            packet,
-        });
+        let _ = self.waiting.push_within_capacity(Waiting { to, packet });
         Ok(())
     }
 
@@ -210,34 +214,37 @@ impl Paths {
         self.releasable
     }
 
-    /// Passes packets that have had their answer to `take`, in order, until that returns `false`.
+    /// Notes that something else that packets wait for has happened.
+    pub(crate) fn stir(&mut self) {
+        self.releasable |= !self.waiting.is_empty();
+    }
+
+    /// Passes the packets that have had their answer to `take`, in order, with their handle if
+    /// there is one. That gives back any that must go on waiting, and says whether it wants more.
     pub(crate) fn release(
         &mut self,
-        mut take: impl FnMut(SkBuff, Option<Destination<'_>>) -> bool,
+        mut take: impl FnMut(
+            SkBuff,
+            &HardwareAddress,
+            Option<&Arc<AddressHandle>>,
+        ) -> (Option<SkBuff>, bool),
     ) {
         let mut wanted = true;
         self.waiting.retain(|waiting| {
-            if !wanted {
+            let entry = self.table.get_mut(&waiting.to.gid);
+            let handle = entry.as_ref().map(|entry| entry.handle.as_ref());
+            let is_answered = !matches!(handle, Some(None));
+            let Some(packet) = waiting.packet.take_if(|_| wanted && is_answered) else {
+                return true;
+            };
+            let size = packet.true_size();
+            (waiting.packet, wanted) = take(packet, &waiting.to, handle.flatten());
+            if waiting.packet.is_some() {
                 return true;
             }
-            let fate = match self.table.get_mut(&waiting.destination) {
-                None => None,
-                Some(Entry { handle: None, .. }) => return true,
-                Some(Entry {
-                    handle: Some(handle),
-                    waiting: count,
-                    ..
-                }) => {
-                    *count = count.saturating_sub(1);
-                    Some(Destination {
-                        handle,
-                        qpn: waiting.qpn,
-                    })
-                }
-            };
-            if let Some(packet) = waiting.packet.take() {
-                self.waiting_bytes -= packet.true_size();
-                wanted = take(packet, fate);
+            self.waiting_bytes -= size;
+            if let Some(entry) = entry {
+                entry.waiting = entry.waiting.saturating_sub(1);
             }
             false
         });

@@ -8,20 +8,20 @@ use netdev::{
     received::{PacketType, Received},
 };
 use rdma::{
-    ud::{Datagram, ReceiveInterrupt, ReceiveQueue},
-    Gid,
+    ud::{Datagram, ReceiveQueue},
+    Gid, ReceiveInterrupt,
 };
-use support::Counter;
 
 use crate::{
     interface::Interface,
     link::Parameters,
     moderation::StreamDetector,
     segments::Front,
-    stats::RxStats,
+    stats::RxDrop,
     wire::{Encapsulation, HardwareAddress, LinkHeader},
 };
 
+pub(crate) mod connected;
 mod flow;
 mod merger;
 
@@ -85,16 +85,16 @@ impl Poller for Receiver {
             };
             let len = datagram.bytes().len().wrapping_sub(Encapsulation::LEN);
             let outcome = if datagram.is_truncated() {
-                Err(&stats.oversized)
+                Err(RxDrop::Oversized)
             } else if is_alone || datagram.bytes().len() < size_of::<Front>() {
                 self.merger.flush(context, stats);
-                deliver(context, stats, datagram, kind, is_alone)
+                deliver(context, datagram, kind, is_alone)
             } else {
                 self.merger.receive(context, stats, datagram, kind)
             };
             match outcome {
                 Ok(()) => stats.count_received(len, kind),
-                Err(dropped) => dropped.add(1),
+                Err(cause) => stats.count_drop(cause),
             }
         });
         self.merger.end_poll(context, stats);
@@ -120,31 +120,40 @@ impl Poller for Receiver {
     }
 }
 
-/// The ordinary path: a packet for each datagram. Fails with the counter of the cause.
-#[inline(never)]
-fn deliver<'a>(
-    context: &Context,
-    stats: &'a RxStats,
-    datagram: Datagram<'_>,
-    kind: PacketType,
-    is_alone: bool,
-) -> Result<(), &'a Counter> {
-    let (encapsulation, bytes) = match Encapsulation::read_from_prefix(datagram.bytes()) {
-        Ok((_, [])) | Err(_) => return Err(&stats.runts),
+/// Makes the packet for what begins with `bytes`. It is complete if they are few enough to copy.
+#[inline(always)]
+fn begin_packet(context: &Context, bytes: &[u8], kind: PacketType) -> Result<Received, RxDrop> {
+    let (encapsulation, bytes) = match Encapsulation::read_from_prefix(bytes) {
+        Ok((_, [])) | Err(_) => return Err(RxDrop::Runt),
         Ok(parts) => parts,
     };
     if !encapsulation.is_known() {
-        return Err(&stats.unknown_type);
+        return Err(RxDrop::UnknownType);
     }
-    let is_small = bytes.len() <= COPY_BREAK;
-    let head = if is_small { bytes } else { &[] };
-    let mut packet = new_packet(context, encapsulation, kind, head).ok_or(&stats.no_memory)?;
+    let head = if bytes.len() <= COPY_BREAK {
+        bytes
+    } else {
+        &[]
+    };
+    new_packet(context, encapsulation, kind, head).ok_or(RxDrop::NoMemory)
+}
+
+/// The ordinary path: a packet for each datagram.
+#[inline(never)]
+fn deliver(
+    context: &Context,
+    datagram: Datagram<'_>,
+    kind: PacketType,
+    is_alone: bool,
+) -> Result<(), RxDrop> {
+    let mut packet = begin_packet(context, datagram.bytes(), kind)?;
+    let is_small = datagram.bytes().len() <= Encapsulation::LEN + COPY_BREAK;
     if datagram.is_verified() && context.may_verify() {
         packet.set_verified();
     }
     if !is_small {
         append_from(context, &mut packet, datagram, Encapsulation::LEN)
-            .map_err(|_| &stats.no_memory)?;
+            .map_err(|_| RxDrop::NoMemory)?;
     }
     // GRO pulls the headers out of a fragment more cheaply than the stack does.
     packet.deliver(context, is_alone && is_small);

@@ -2,6 +2,7 @@
 
 //! An interface's counters, and how `ip` and `ethtool` show them.
 
+use kernel::sync::atomic::{Atomic, Relaxed};
 use netdev::{
     ethtool::Statistic,
     received::PacketType,
@@ -25,6 +26,7 @@ pub(crate) struct TxStats {
     unknown_type: Counter,
     no_memory: Counter,
     link_down: Counter,
+    stalled: Counter,
 }
 
 impl TxStats {
@@ -41,6 +43,7 @@ impl TxStats {
             DropReason::Truncated | DropReason::Protocol => &self.unknown_type,
             DropReason::NoMemory => &self.no_memory,
             DropReason::NotReady => &self.link_down,
+            DropReason::RingFull => &self.stalled,
         };
         counter.add(1);
     }
@@ -58,6 +61,7 @@ impl TxStats {
             &self.unknown_type,
             &self.no_memory,
             &self.link_down,
+            &self.stalled,
         ])
     }
 }
@@ -71,10 +75,51 @@ pub(crate) struct RxStats {
     multicast: Counter,
     pub(crate) merged: Counter,
     pub(crate) merged_segments: Counter,
-    pub(crate) runts: Counter,
-    pub(crate) oversized: Counter,
-    pub(crate) unknown_type: Counter,
-    pub(crate) no_memory: Counter,
+    /// By [`RxDrop`]. The polls of connections write these too.
+    drops: [Shared; 4],
+}
+
+/// Why a packet that arrived was dropped.
+#[derive(Clone, Copy)]
+pub(crate) enum RxDrop {
+    Runt,
+    Oversized,
+    UnknownType,
+    NoMemory,
+}
+
+/// A count that has several writers.
+pub(crate) struct Shared(Atomic<u64>);
+
+impl Default for Shared {
+    fn default() -> Self {
+        Self(Atomic::new(0))
+    }
+}
+
+impl Shared {
+    #[inline]
+    pub(crate) fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+
+    #[inline]
+    pub(crate) fn add(&self, amount: u64) {
+        self.0.add(amount, Relaxed);
+    }
+}
+
+/// The counters of connected mode, which the worker writes unless they are shared.
+#[derive(Default)]
+pub(crate) struct ConnectedStats {
+    pub(crate) rx_packets: Shared,
+    pub(crate) rx_bytes: Shared,
+    pub(crate) outbound: Counter,
+    pub(crate) inbound: Counter,
+    pub(crate) opened: Counter,
+    pub(crate) failures: Counter,
+    pub(crate) errors: Counter,
+    pub(crate) refused: Counter,
 }
 
 impl RxStats {
@@ -87,13 +132,20 @@ impl RxStats {
         }
     }
 
+    #[cold]
+    pub(crate) fn count_drop(&self, cause: RxDrop) {
+        self.drops[cause as usize].add(1);
+    }
+
+    fn dropped_as(&self, cause: RxDrop) -> u64 {
+        self.drops[cause as usize].get()
+    }
+
     fn dropped(&self) -> u64 {
-        sum([
-            &self.runts,
-            &self.oversized,
-            &self.unknown_type,
-            &self.no_memory,
-        ])
+        self.drops
+            .iter()
+            .map(Shared::get)
+            .fold(0, u64::wrapping_add)
     }
 }
 
@@ -108,16 +160,27 @@ fn sum<const N: usize>(counters: [&Counter; N]) -> u64 {
 pub(crate) struct Stats {
     pub(crate) tx: TxStats,
     pub(crate) rx: RxStats,
+    pub(crate) connected: ConnectedStats,
     pub(crate) recoveries: Counter,
     pub(crate) port_events: Counter,
     pub(crate) path_lookups: Counter,
     pub(crate) path_failures: Counter,
 }
 
+impl Stats {
+    fn rx_packets(&self) -> u64 {
+        (self.rx.packets.get()).wrapping_add(self.connected.rx_packets.get())
+    }
+
+    fn rx_bytes(&self) -> u64 {
+        (self.rx.bytes.get()).wrapping_add(self.connected.rx_bytes.get())
+    }
+}
+
 pub(crate) fn fill(interface: &Interface, standard: &mut Statistics) {
     let Stats { tx, rx, .. } = &interface.stats;
-    standard.rx_packets = rx.packets.get();
-    standard.rx_bytes = rx.bytes.get();
+    standard.rx_packets = interface.stats.rx_packets();
+    standard.rx_bytes = interface.stats.rx_bytes();
     standard.rx_dropped = rx.dropped();
     standard.multicast = rx.multicast.get();
     standard.tx_packets = tx.packets.get();
@@ -128,9 +191,9 @@ pub(crate) fn fill(interface: &Interface, standard: &mut Statistics) {
 
 /// The first eight are those of `ib_ipoib`, in its order.
 pub(crate) const ETHTOOL: &[Statistic<Interface>] = &[
-    ("rx_packets", |i| i.stats.rx.packets.get()),
+    ("rx_packets", |i| i.stats.rx_packets()),
     ("tx_packets", |i| i.stats.tx.packets.get()),
-    ("rx_bytes", |i| i.stats.rx.bytes.get()),
+    ("rx_bytes", |i| i.stats.rx_bytes()),
     ("tx_bytes", |i| i.stats.tx.bytes.get()),
     ("tx_errors", |i| i.pair.send_counters().errors.get()),
     ("rx_dropped", |i| i.stats.rx.dropped()),
@@ -167,8 +230,18 @@ pub(crate) const ETHTOOL: &[Statistic<Interface>] = &[
     ("tx_unknown_type", |i| i.stats.tx.unknown_type.get()),
     ("tx_no_memory", |i| i.stats.tx.no_memory.get()),
     ("tx_link_down", |i| i.stats.tx.link_down.get()),
-    ("rx_runts", |i| i.stats.rx.runts.get()),
-    ("rx_oversized", |i| i.stats.rx.oversized.get()),
-    ("rx_unknown_type", |i| i.stats.rx.unknown_type.get()),
-    ("rx_no_memory", |i| i.stats.rx.no_memory.get()),
+    ("tx_stalled", |i| i.stats.tx.stalled.get()),
+    ("rx_runts", |i| i.stats.rx.dropped_as(RxDrop::Runt)),
+    ("rx_oversized", |i| i.stats.rx.dropped_as(RxDrop::Oversized)),
+    ("rx_unknown_type", |i| {
+        i.stats.rx.dropped_as(RxDrop::UnknownType)
+    }),
+    ("rx_no_memory", |i| i.stats.rx.dropped_as(RxDrop::NoMemory)),
+    ("cm_outbound", |i| i.stats.connected.outbound.get()),
+    ("cm_inbound", |i| i.stats.connected.inbound.get()),
+    ("cm_opened", |i| i.stats.connected.opened.get()),
+    ("cm_failures", |i| i.stats.connected.failures.get()),
+    ("cm_errors", |i| i.stats.connected.errors.get()),
+    ("cm_refused", |i| i.stats.connected.refused.get()),
+    ("cm_rx_packets", |i| i.stats.connected.rx_packets.get()),
 ];

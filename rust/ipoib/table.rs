@@ -1,20 +1,26 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A hash table keyed by GID, usable under a spinlock.
+//! A hash table keyed by an address, usable under a spinlock.
 
 use core::ops::Range;
 use kernel::prelude::*;
-use rdma::Gid;
+use zerocopy::Immutable;
 
 const BUCKET_BITS: u32 = 12;
 const BUCKETS: usize = 1 << BUCKET_BITS;
+const MAX_KEY_WORDS: usize = 5;
 
-type Chain<V> = Option<KBox<Node<V>>>;
+/// An address of up to `MAX_KEY_WORDS` 32-bit words.
+pub(crate) trait Key: IntoBytes + Immutable + PartialEq {}
 
-struct Node<V> {
-    key: Gid,
+impl<K: IntoBytes + Immutable + PartialEq> Key for K {}
+
+type Chain<K, V> = Option<KBox<Node<K, V>>>;
+
+struct Node<K, V> {
+    key: K,
     value: V,
-    next: Chain<V>,
+    next: Chain<K, V>,
 }
 
 /// A part of a table that is small enough to walk under a spinlock.
@@ -30,14 +36,14 @@ impl Section {
     }
 }
 
-pub(crate) struct Table<V> {
-    buckets: KVVec<Chain<V>>,
+pub(crate) struct Table<K: Key, V> {
+    buckets: KVVec<Chain<K, V>>,
     /// Peers choose the keys, so they must not know which collide.
-    secret: [u64; 4],
+    secret: [u64; MAX_KEY_WORDS],
     len: usize,
 }
 
-impl<V> Table<V> {
+impl<K: Key, V> Table<K, V> {
     pub(crate) fn new() -> Result<Self> {
         let mut buckets = KVVec::with_capacity(BUCKETS, GFP_KERNEL)?;
         for _ in 0..BUCKETS {
@@ -56,9 +62,10 @@ impl<V> Table<V> {
 
     /// Multiply-shift hashing, which is universal.
     #[inline]
-    fn bucket(&self, key: &Gid) -> usize {
-        let words: [u32; 4] = zerocopy::transmute!(key.0);
-        let terms = words.into_iter().zip(self.secret);
+    fn bucket(&self, key: &K) -> usize {
+        let words = key.as_bytes().chunks_exact(4);
+        let words = words.map(|word| u32::read_from_bytes(word).unwrap_or(0));
+        let terms = words.zip(self.secret);
         let sum = terms.fold(0, |sum: u64, (word, factor)| {
             sum.wrapping_add(factor.wrapping_mul(word.into()))
         });
@@ -66,9 +73,9 @@ impl<V> Table<V> {
     }
 
     #[inline]
-    pub(crate) fn get_mut(&mut self, key: &Gid) -> Option<&mut V> {
+    pub(crate) fn get_mut(&mut self, key: &K) -> Option<&mut V> {
         let bucket = self.bucket(key);
-        let mut node: &mut Node<V> = self.buckets.get_mut(bucket)?.as_mut()?;
+        let mut node: &mut Node<K, V> = self.buckets.get_mut(bucket)?.as_mut()?;
         while node.key != *key {
             node = node.next.as_mut()?;
         }
@@ -76,7 +83,7 @@ impl<V> Table<V> {
     }
 
     /// Adds a key that is not there, without sleeping.
-    pub(crate) fn insert(&mut self, key: Gid, value: V) -> Result {
+    pub(crate) fn insert(&mut self, key: K, value: V) -> Result {
         let bucket = self.bucket(&key);
         let chain = self.buckets.get_mut(bucket).ok_or(EINVAL)?;
         let mut node = KBox::new(
@@ -93,13 +100,13 @@ impl<V> Table<V> {
         Ok(())
     }
 
-    pub(crate) fn remove(&mut self, key: &Gid) {
+    pub(crate) fn remove(&mut self, key: &K) {
         let bucket = self.bucket(key);
         self.retain(&Section(bucket..bucket + 1), |other, _| other != key);
     }
 
     /// Visits the entries of `section`, and removes those for which `keep` says no.
-    pub(crate) fn retain(&mut self, section: &Section, mut keep: impl FnMut(&Gid, &mut V) -> bool) {
+    pub(crate) fn retain(&mut self, section: &Section, mut keep: impl FnMut(&K, &mut V) -> bool) {
         for chain in self.buckets.get_mut(section.0.clone()).unwrap_or_default() {
             let mut unvisited = chain.take();
             while let Some(mut node) = unvisited {
@@ -116,7 +123,7 @@ impl<V> Table<V> {
     }
 }
 
-impl<V> Drop for Table<V> {
+impl<K: Key, V> Drop for Table<K, V> {
     fn drop(&mut self) {
         // Dropping a chain whole would recurse down it.
         self.retain(&Section(0..BUCKETS), |_, _| false);

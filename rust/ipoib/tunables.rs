@@ -12,6 +12,10 @@ pub(crate) struct Tunables {
     pub(crate) send_queue_size: u32,
     pub(crate) recv_queue_size: u32,
     pub(crate) rate: Rate,
+    /// Each way, for each interface.
+    pub(crate) max_connections: u32,
+    /// Of those that peers open, where each needs a receive queue of its own.
+    pub(crate) max_unshared_connections: u32,
 }
 
 impl Tunables {
@@ -21,6 +25,16 @@ impl Tunables {
             send_queue_size,
             recv_queue_size: power_of_two_within(recv_queue_size.into(), 2, MAX_QUEUE_SIZE),
             rate: Rate::new(rate.into(), send_queue_size),
+            max_connections: 0,
+            max_unshared_connections: 0,
+        }
+    }
+
+    pub(crate) fn with_connections(self, most: i32, most_unshared: i32) -> Self {
+        Self {
+            max_connections: most.clamp(0, 65536).unsigned_abs(),
+            max_unshared_connections: most_unshared.clamp(0, 4096).unsigned_abs(),
+            ..self
         }
     }
 }

@@ -10,7 +10,7 @@ use zerocopy_derive::Immutable;
 pub(crate) const DEFAULT_PKEY: u16 = 0xffff;
 
 /// The 20-byte link-layer address.
-#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[derive(Clone, Copy, Default, PartialEq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct HardwareAddress {
     /// The connected modes on offer.
@@ -20,9 +20,23 @@ pub(crate) struct HardwareAddress {
 }
 
 impl HardwareAddress {
+    const TAKES_RELIABLE_CONNECTIONS: u8 = 0x80;
+
     pub(crate) fn new(qpn: u32, gid: Gid) -> Self {
         let [_, qpn @ ..] = qpn.to_be_bytes();
         Self { flags: 0, qpn, gid }
+    }
+
+    /// The same, with connections on offer or not.
+    #[inline]
+    pub(crate) fn with_connections(self, on_offer: bool) -> Self {
+        let flags = u8::from(on_offer) * Self::TAKES_RELIABLE_CONNECTIONS;
+        Self { flags, ..self }
+    }
+
+    #[inline]
+    pub(crate) fn takes_connections(&self) -> bool {
+        self.flags & Self::TAKES_RELIABLE_CONNECTIONS != 0
     }
 
     pub(crate) fn broadcast(pkey: u16) -> Self {

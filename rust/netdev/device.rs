@@ -240,6 +240,28 @@ impl<T: Driver> Device<T> {
         true
     }
 
+    /// Whether packets come with their routes, which [`SkBuff::lower_route_mtu`] needs.
+    ///
+    /// [`SkBuff::lower_route_mtu`]: crate::skb::SkBuff::lower_route_mtu
+    pub fn keep_routes(&self, rtnl: &Rtnl, keep: bool) {
+        const RELEASE: c_ulong = sys::IFF_XMIT_DST_RELEASE as c_ulong;
+        // SAFETY: The device is valid, and writers of these flags hold the RTNL. Both members of
+        // the union have the same layout.
+        unsafe {
+            let flags = &raw mut (*self.as_raw()).__bindgen_anon_1.priv_flags_fast;
+            let mut copy = flags.read_volatile();
+            // A classifier that needs routes has cleared this one.
+            let may_release = copy.priv_flags() & sys::IFF_XMIT_DST_RELEASE_PERM as c_ulong != 0;
+            let release = if may_release && !keep { RELEASE } else { 0 };
+            copy.set_priv_flags((copy.priv_flags() & !RELEASE) | release);
+            flags.write_volatile(copy);
+        }
+        if self.is_registered(rtnl) {
+            // SAFETY: The device is registered, and the RTNL is held. This makes a bond follow.
+            unsafe { sys::netdev_features_change(self.as_raw()) };
+        }
+    }
+
     /// Changes the broadcast address.
     pub fn set_broadcast(&self, _: &Rtnl, address: &T::Address) {
         // SAFETY: The device is valid, and the address fits. Writers hold the RTNL.
@@ -327,6 +349,12 @@ pub struct TxQueue {
 }
 
 impl TxQueue {
+    #[inline]
+    pub(crate) fn device(&self) -> *const sys::net_device {
+        // SAFETY: The queue outlives the lock on it, and the field never changes.
+        unsafe { (*self.raw).dev }
+    }
+
     /// Stops the stack from calling [`Driver::transmit`].
     pub fn stop(&self) {
         // SAFETY: The queue outlives the lock on it.

@@ -16,6 +16,7 @@ mod operations;
 pub mod page_pool;
 pub mod received;
 pub mod skb;
+pub mod trace;
 
 pub use context::{Rtnl, Softirq};
 pub use device::{Config, Device, Level, Placement, Registration, TxGuard, TxQueue};

@@ -49,7 +49,7 @@ pub trait Driver: Ethtool + Sized + Send + Sync + 'static {
     fn multicast_changed(&self);
 
     /// Takes a request for an MTU within the device's range, and returns the one to use.
-    fn change_mtu(&self, rtnl: &Rtnl, wanted: u32) -> u32;
+    fn change_mtu(&self, rtnl: &Rtnl, wanted: u32) -> Result<u32>;
 
     /// Fills in the standard counters. May not sleep.
     fn statistics(&self, statistics: &mut Statistics);
@@ -163,12 +163,12 @@ impl<T: Driver> Tables<T> {
     unsafe extern "C" fn change_mtu(dev: *mut sys::net_device, wanted: c_int) -> c_int {
         // SAFETY: The device is registered, and the core holds the RTNL, which protects `mtu`
         // from other writers.
-        unsafe {
+        from_result(|| unsafe {
             let (driver, _) = Private::<T>::get(dev);
-            let mtu = driver.change_mtu(&Rtnl::assume(), wanted as u32);
+            let mtu = driver.change_mtu(&Rtnl::assume(), wanted as u32)?;
             (&raw mut (*dev).mtu).write_volatile(mtu);
-        }
-        0
+            Ok(0)
+        })
     }
 
     /// # Safety

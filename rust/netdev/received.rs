@@ -7,6 +7,7 @@ use kernel::prelude::*;
 use zerocopy::Immutable;
 
 use crate::{
+    checksum::Sum,
     napi::Context,
     page_pool::{Fragment, PagePool, Purpose},
     skb::Segmentation,
@@ -148,6 +149,15 @@ impl Received {
         // SAFETY: Both members of the union have the same layout.
         let fields = unsafe { self.parts().0.__bindgen_anon_4.headers.as_mut() };
         fields.set_ip_summed(sys::CHECKSUM_UNNECESSARY as u8);
+    }
+
+    /// Gives the stack the sum of all of it, from its network header on, to verify checksums with.
+    #[inline]
+    pub fn set_sum(&mut self, sum: Sum) {
+        // SAFETY: Both members of the union have the same layout.
+        let fields = unsafe { self.parts().0.__bindgen_anon_4.headers.as_mut() };
+        fields.set_ip_summed(sys::CHECKSUM_COMPLETE as u8);
+        fields.__bindgen_anon_1.csum = sum.fold().to_be().into();
     }
 
     /// Says that it was merged from `count` verified segments, and how to make those again. Its

@@ -5,7 +5,7 @@
 use core::{mem::ManuallyDrop, num::NonZeroU16, ptr::NonNull};
 use kernel::{error::to_result, prelude::*};
 
-use crate::Softirq;
+use crate::{checksum::Sum, Softirq};
 
 /// Why a packet was dropped, as tracing and drop monitors show it.
 #[derive(Clone, Copy)]
@@ -23,6 +23,8 @@ pub enum DropReason {
     Unreachable = sys::SKB_DROP_REASON_NEIGH_FAILED,
     /// Too many others wait for a path.
     PathQueueFull = sys::SKB_DROP_REASON_NEIGH_QUEUEFULL,
+    /// Its destination has long had no room for it.
+    RingFull = sys::SKB_DROP_REASON_FULL_RING,
     /// The link is down, or the adapter failed to send it.
     NotReady = sys::SKB_DROP_REASON_DEV_READY,
 }
@@ -230,12 +232,48 @@ impl SkBuff {
         let Some(wanted) = self.checksum_request() else {
             return Ok(());
         };
-        // The core warns of this, and a packet socket can ask for it.
-        if wanted.start >= self.head().len() {
+        // A packet socket can ask for any place.
+        let field = wanted.start.saturating_add(wanted.offset);
+        if field.saturating_add(2) > self.head().len() {
             return Err(EINVAL);
         }
+        if self.has_shared_pages() {
+            self.linearize()?;
+        }
+        let head = self.head().get(wanted.start..).ok_or(EINVAL)?;
+        let (mut sum, mut offset) = (Sum::of(head), head.len());
+        for range in self.pages() {
+            // SAFETY: The packet holds the page, which is not shared with a writer.
+            let data = unsafe { core::slice::from_raw_parts(range.address(), range.len as usize) };
+            sum += Sum::of(data).at(offset);
+            offset = offset.wrapping_add(data.len());
+        }
+        // SAFETY: By the invariant. The field is within the head, which is first made ours alone.
+        // Both members of the union have the same layout.
+        unsafe {
+            to_result(sys::skb_ensure_writable(
+                self.0.as_ptr(),
+                field as c_uint + 2,
+            ))?;
+            let raw = self.0.as_mut();
+            let value = sum.nonzero_checksum().to_be_bytes();
+            raw.data.add(field).cast::<[u8; 2]>().write(value);
+            let fields = raw.__bindgen_anon_4.headers.as_mut();
+            fields.set_ip_summed(sys::CHECKSUM_NONE as u8);
+        }
+        Ok(())
+    }
+
+    /// Copies all of its pages to its head.
+    pub fn linearize(&mut self) -> Result {
         // SAFETY: By the invariant.
-        to_result(unsafe { sys::skb_checksum_help(self.0.as_ptr()) })
+        to_result(unsafe { sys::skb_linearize(self.0.as_ptr()) })
+    }
+
+    /// Makes later packets on its route, if it has one, no longer than `mtu`.
+    pub fn lower_route_mtu(&mut self, mtu: u32) {
+        // SAFETY: By the invariant.
+        unsafe { sys::skb_dst_update_pmtu_no_confirm(self.0.as_ptr(), mtu) }
     }
 
     /// Whether it stands for several packets on the wire.
@@ -316,6 +354,27 @@ impl SkBuff {
     pub fn consume(self, _: &Softirq) {
         // SAFETY: We own the packet. A nonzero budget says that bottom halves are off.
         unsafe { sys::napi_consume_skb(self.into_raw(), 1) }
+    }
+
+    /// Frees a packet that exceeds `mtu`, and tells its source so by ICMP if it still has its
+    /// route. That transmits, so the lock of a transmit queue must not be held.
+    pub fn answer_too_big(self, mtu: u32) {
+        let raw = self.0.as_ptr();
+        // SAFETY: By the invariant. A packet has a route only if the stack has checked its network
+        // header, and the route holds the device.
+        Softirq::with(|_| unsafe {
+            let protocol = u16::from_be(self.raw().__bindgen_anon_4.headers.as_ref().protocol);
+            match u32::from(protocol) {
+                _ if !sys::skb_valid_dst(raw) => (),
+                sys::ETH_P_IP => {
+                    let (kind, code) = (sys::ICMP_DEST_UNREACH, sys::ICMP_FRAG_NEEDED);
+                    sys::icmp_ndo_send(raw, kind as c_int, code as c_int, mtu.to_be())
+                }
+                sys::ETH_P_IPV6 => sys::icmpv6_ndo_send(raw, sys::ICMPV6_PKT_TOOBIG as u8, 0, mtu),
+                _ => (),
+            }
+        });
+        self.discard(DropReason::TooBig);
     }
 
     /// Frees a packet that was not sent.

@@ -9,7 +9,7 @@ use kernel::{
     sync::Arc,
 };
 
-use crate::{Device, ProtectionDomain};
+use crate::{Device, Direction, Port, ProtectionDomain};
 
 /// What an armed completion queue calls, once per arming.
 pub trait CompletionHandler: Send + Sync {
@@ -22,6 +22,7 @@ type Context = KBox<Arc<dyn CompletionHandler>>;
 
 pub(crate) struct CompletionQueue {
     pub(crate) raw: *mut sys::ib_cq,
+    pub(crate) size: u32,
     context: ManuallyDrop<Context>,
     _device: Arc<Device>,
 }
@@ -32,19 +33,24 @@ unsafe impl Send for CompletionQueue {}
 unsafe impl Sync for CompletionQueue {}
 
 impl CompletionQueue {
+    /// Every request can complete, signaled or not, when a queue pair fails, so there is an entry
+    /// for each. The queues of one port interrupt on one vector.
     pub(crate) fn new(
         domain: &ProtectionDomain,
-        entries: u32,
-        vector: u32,
-        handler: Arc<dyn CompletionHandler>,
-    ) -> Result<Self> {
+        port: &Port,
+        Direction { size, handler }: Direction,
+    ) -> Result<Arc<Self>> {
         let device = domain.device.as_raw();
         let context = KBox::new(handler, GFP_KERNEL)?;
         // SAFETY: The device is valid.
         let vectors = u32::try_from(unsafe { (*device).num_comp_vectors })?;
         let attributes = sys::ib_cq_init_attr {
-            cqe: entries,
-            comp_vector: vector.checked_rem(vectors).unwrap_or(0),
+            cqe: size,
+            comp_vector: port
+                .number
+                .saturating_sub(1)
+                .checked_rem(vectors)
+                .unwrap_or(0),
             flags: 0,
         };
         let address = core::ptr::from_ref(&*context).cast_mut().cast();
@@ -59,11 +65,13 @@ impl CompletionQueue {
                 domain.owner(),
             )
         })?;
-        Ok(Self {
+        let this = Self {
             raw,
+            size,
             context: ManuallyDrop::new(context),
             _device: domain.device.clone(),
-        })
+        };
+        Ok(Arc::new(this, GFP_KERNEL)?)
     }
 
     /// # Safety
@@ -110,5 +118,15 @@ impl Drop for CompletionQueue {
                 pr_warn!("leaking a completion queue that cannot be destroyed: {error:?}\n")
             }
         }
+    }
+}
+
+/// Asks for a receive completion event.
+pub struct ReceiveInterrupt(pub(crate) Arc<CompletionQueue>);
+
+impl netdev::napi::Interrupt for ReceiveInterrupt {
+    #[inline]
+    fn unmask(self) -> bool {
+        self.0.arm()
     }
 }

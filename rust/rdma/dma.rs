@@ -4,6 +4,7 @@
 
 use core::ptr::NonNull;
 use kernel::{bindings, page::PAGE_SIZE, prelude::*, sync::Arc};
+use netdev::page_pool::Fragment;
 
 use crate::Device;
 
@@ -90,6 +91,37 @@ impl<const SIZE: usize> Drop for Cells<SIZE> {
                 // SAFETY: `allocate_page` made it this way.
                 None => unsafe { sys::free_pages(cpu.addr(), 0) },
             }
+        }
+    }
+}
+
+/// Who may use a receive buffer.
+#[derive(Clone, Copy)]
+pub(crate) enum Owner {
+    Cpu,
+    Adapter,
+}
+
+impl Owner {
+    /// Synchronises the first `len` bytes of `buffer` for this owner.
+    ///
+    /// # Safety
+    ///
+    /// Its pool must have mapped it for `device`, to receive, and it must be that long.
+    #[inline]
+    pub(crate) unsafe fn take(self, device: &Device, buffer: &Fragment, len: usize) {
+        let sync = match self {
+            Self::Cpu => sys::ib_dma_sync_single_for_cpu,
+            Self::Adapter => sys::ib_dma_sync_single_for_device,
+        };
+        // SAFETY: By the caller's guarantees.
+        unsafe {
+            sync(
+                device.as_raw(),
+                buffer.dma_address(),
+                len,
+                sys::DMA_FROM_DEVICE,
+            )
         }
     }
 }

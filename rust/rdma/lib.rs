@@ -7,26 +7,32 @@
 //! anywhere.
 //!
 //! A buffer moves into a queue when it is posted. It comes back from a completion that covers it,
-//! or from a queue pair that has been reset, and by no other way.
+//! from a queue pair that has been reset or from a shared queue that has been destroyed, and by no
+//! other way.
 
 mod address;
 pub mod client;
+pub mod cm;
 mod completion;
 mod device;
 mod dma;
 pub mod event;
 mod gid;
+mod pair;
 mod path;
 mod protection;
+pub mod rc;
 pub mod roce;
 pub mod sa;
+pub mod send;
 mod source;
 pub mod ud;
 
 pub use address::AddressHandle;
-pub use completion::CompletionHandler;
+pub use completion::{CompletionHandler, ReceiveInterrupt};
 pub use device::{Device, Port, PortAttributes, PortState};
 pub use gid::Gid;
+pub use pair::Direction;
 pub use path::{InfinibandPath, Path, RocePath};
 pub use protection::ProtectionDomain;
 pub use source::SourceGid;

@@ -38,6 +38,10 @@ pub struct InfinibandPath {
     pub traffic_class: u8,
     /// The flow label.
     pub flow_label: u32,
+    /// The longest packet, as an `enum ib_mtu`.
+    pub mtu: u8,
+    /// How long a packet may be on its way: 4 us times two to this power.
+    pub packet_lifetime: u8,
 }
 
 /// The way to a port or a group.
@@ -85,6 +89,56 @@ impl Path {
             raw.ah_flags = sys::IB_AH_GRH as u8;
             raw.grh.sgid_attr = source.as_raw();
             raw.grh.sgid_index = source.index().try_into()?;
+        }
+        Ok(raw)
+    }
+
+    /// The path as the connection manager takes it. On RoCE, `mtu` is that of the link.
+    pub(crate) fn record(
+        &self,
+        source: &SourceGid,
+        pkey: u16,
+        mtu: u32,
+    ) -> Result<sys::sa_path_rec> {
+        /// That of `rdma_cm`, which makes a sender wait half a second for an acknowledgement.
+        const ROCE_PACKET_LIFETIME: u8 = 16;
+
+        let mut raw = sys::sa_path_rec {
+            sgid: source.gid().to_raw(),
+            pkey: pkey.to_be(),
+            reversible: 1,
+            ..Default::default()
+        };
+        match self {
+            Self::Roce(path) if source.port.is_roce_v2() => {
+                raw.rec_type = sys::SA_PATH_REC_TYPE_ROCE_V2;
+                raw.__bindgen_anon_1.roce = sys::sa_path_rec_roce {
+                    route_resolved: true,
+                    dmac: path.mac,
+                };
+                raw.dgid = path.destination.to_raw();
+                raw.hop_limit = path.hop_limit;
+                // SAFETY: There are no preconditions.
+                raw.mtu = unsafe { sys::ib_mtu_int_to_enum(mtu.try_into()?) } as u8;
+                raw.packet_life_time = ROCE_PACKET_LIFETIME;
+            }
+            Self::Infiniband(path) if source.port.is_infiniband() => {
+                raw.rec_type = sys::SA_PATH_REC_TYPE_IB;
+                raw.__bindgen_anon_1.ib = sys::sa_path_rec_ib {
+                    dlid: path.lid.to_be(),
+                    slid: path.source_lid.to_be(),
+                    raw_traffic: 0,
+                };
+                raw.dgid = path.destination.to_raw();
+                raw.sl = path.service_level;
+                raw.rate = path.rate;
+                raw.hop_limit = path.hop_limit;
+                raw.traffic_class = path.traffic_class;
+                raw.flow_label = path.flow_label.to_be();
+                raw.mtu = path.mtu;
+                raw.packet_life_time = path.packet_lifetime;
+            }
+            _ => return Err(EAFNOSUPPORT),
         }
         Ok(raw)
     }

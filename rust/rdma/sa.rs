@@ -182,6 +182,8 @@ impl PathQuery {
                 hop_limit: record.hop_limit,
                 traffic_class: record.traffic_class,
                 flow_label: u32::from_be(record.flow_label),
+                mtu: record.mtu,
+                packet_lifetime: record.packet_life_time,
             }
         };
         Some(self.exchange.outcome()?.map(path))
@@ -205,13 +207,12 @@ pub struct Group {
     pub path: InfinibandPath,
     /// The key of its datagrams.
     pub qkey: u32,
-    mtu: u8,
 }
 
 impl Group {
     /// Its longest datagram, in bytes.
     pub fn mtu(&self) -> Option<u32> {
-        crate::device::mtu_in_bytes(self.mtu.into()).ok()
+        crate::device::mtu_in_bytes(self.path.mtu.into()).ok()
     }
 }
 
@@ -254,10 +255,10 @@ impl Join {
             },
             ..Default::default()
         };
-        if let Some(Group { path, qkey, mtu }) = request.like {
+        if let Some(Group { path, qkey }) = request.like {
             fields |= sys::RS_SA_CREATE_FIELDS;
             record.qkey = qkey.to_be();
-            (record.mtu, record.mtu_selector) = (*mtu, sys::IB_SA_EQ as u8);
+            (record.mtu, record.mtu_selector) = (path.mtu, sys::IB_SA_EQ as u8);
             (record.rate, record.rate_selector) = (path.rate, sys::IB_SA_EQ as u8);
             record.sl = path.service_level;
             record.traffic_class = path.traffic_class;
@@ -306,9 +307,10 @@ impl Join {
                 hop_limit: record.hop_limit,
                 traffic_class: record.traffic_class,
                 flow_label: u32::from_be(record.flow_label),
+                mtu: record.mtu,
+                packet_lifetime: record.packet_life_time,
             },
             qkey: u32::from_be(record.qkey),
-            mtu: record.mtu,
         };
         Some(self.exchange.outcome()?.map(group))
     }

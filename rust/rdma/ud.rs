@@ -5,9 +5,8 @@
 //! A [`QueuePair`] keeps its number for life. [`QueuePair::start`] makes it ready and returns its
 //! two queues; [`Queues::stop`] resets it, which is what proves their buffers free.
 
-use core::mem::MaybeUninit;
 use kernel::{
-    error::{from_err_ptr, to_result},
+    error::to_result,
     prelude::*,
     sync::{
         atomic::{Acquire, Atomic, AtomicFlag, Relaxed, Release},
@@ -17,14 +16,15 @@ use kernel::{
 use sendring::Rate;
 
 use crate::{
-    completion::CompletionQueue, AddressHandle, CompletionHandler, Gid, Port, ProtectionDomain,
+    completion::CompletionQueue,
+    pair::{Generation, Pair, Parts},
+    send::{self, SendCounters, SendQueue},
+    AddressHandle, Direction, Gid, Port, ProtectionDomain,
 };
 
 mod receive;
-mod send;
 
-pub use receive::{Datagram, ReceiveInterrupt, ReceiveQueue, Route};
-pub use send::{Checksum, Destination, Headers, SendCounters, SendQueue};
+pub use receive::{Datagram, ReceiveQueue, Route};
 
 /// The number that addresses every queue pair in a group.
 pub const MULTICAST_QPN: u32 = 0xff_ffff;
@@ -32,13 +32,9 @@ pub const MULTICAST_QPN: u32 = 0xff_ffff;
 /// The inline sizes to ask for, in turn. The first fills a 256-byte work request on common adapters.
 const INLINE_SIZES: [u32; 3] = [156, 64, 0];
 
-/// One direction of a [`QueuePair`].
-pub struct Direction {
-    /// How many requests it holds: a power of two.
-    pub size: u32,
-    /// What its completions wake.
-    pub handler: Arc<dyn CompletionHandler>,
-}
+/// The most places that a send gathers from. A datagram is no larger than a page, so more are
+/// rare, and allowing for them would enlarge every entry of the adapter's queue.
+const MAX_SEND_PARTS: u32 = 4;
 
 /// What a [`QueuePair`] is started with.
 pub struct Settings {
@@ -48,6 +44,10 @@ pub struct Settings {
     pub qkey: u32,
     /// The longest datagram.
     pub mtu: usize,
+    /// How much of its send queue to use: a power of two.
+    pub send_size: u32,
+    /// How much of its receive queue to use.
+    pub receive_size: u32,
     /// How many sends share a completion.
     pub rate: Rate,
     /// The way to the queue pair's own port, for markers.
@@ -61,24 +61,15 @@ pub struct Settings {
 /// While `started` is clear no request is posted. While it is set, only its setter and then the
 /// one [`Queues`] that this made use the verbs that post, poll and modify.
 pub struct QueuePair {
-    raw: *mut sys::ib_qp,
-    capacity: sys::ib_qp_cap,
+    inner: Arc<Pair>,
     started: AtomicFlag,
-    /// Counts starts. Request IDs carry it, so that a late completion retires nothing.
+    /// Counts starts.
     generation: Atomic<u32>,
-    send_counters: SendCounters,
+    send_counters: Arc<SendCounters>,
     receive_doorbells: support::Counter,
-    send_completions: CompletionQueue,
-    receive_completions: CompletionQueue,
-    domain: Arc<ProtectionDomain>,
     port: Port,
     offloads_checksums: bool,
 }
-
-// SAFETY: Verbs may be called from any thread.
-unsafe impl Send for QueuePair {}
-// SAFETY: By the invariant. Providers lock what attaching and arming share.
-unsafe impl Sync for QueuePair {}
 
 impl QueuePair {
     /// Makes a queue pair that is not started.
@@ -94,19 +85,20 @@ impl QueuePair {
         if !port.device.can_reset_queue_pairs() {
             return Err(EOPNOTSUPP);
         }
-        // Every request can complete, signaled or not, when the queue pair fails.
-        let vector = port.number.saturating_sub(1);
-        let send_completions = CompletionQueue::new(domain, send.size, vector, send.handler)?;
-        let receive_completions =
-            CompletionQueue::new(domain, receive.size, vector, receive.handler)?;
-
         let limits = port.device.limits();
         let capacity = sys::ib_qp_cap {
             max_send_wr: send.size,
             max_recv_wr: receive.size,
-            max_send_sge: limits.max_send_sge.min(send::MAX_PARTS as u32),
+            max_send_sge: limits.max_send_sge.min(MAX_SEND_PARTS),
             max_recv_sge: limits.max_recv_sge.min(receive::MAX_PARTS as u32),
             ..Default::default()
+        };
+        let parts = Parts {
+            domain: domain.clone(),
+            send_completions: CompletionQueue::new(domain, port, send)?,
+            receive_completions: CompletionQueue::new(domain, port, receive)?,
+            shared_queue: None,
+            status: None,
         };
         // What an adapter says of checksums is about its InfiniBand ports. mlx5 computes them only
         // on a queue pair that is made for large sends, and otherwise ignores the request.
@@ -123,47 +115,28 @@ impl QueuePair {
         };
 
         let create = |max_inline_data| {
-            let mut attributes = sys::ib_qp_init_attr {
-                send_cq: send_completions.raw,
-                recv_cq: receive_completions.raw,
-                cap: sys::ib_qp_cap {
-                    max_inline_data,
-                    ..capacity
-                },
-                sq_sig_type: sys::IB_SIGNAL_REQ_WR,
-                qp_type: sys::IB_QPT_UD,
-                create_flags,
-                ..Default::default()
+            let capacity = sys::ib_qp_cap {
+                max_inline_data,
+                ..capacity
             };
-            // SAFETY: The domain and the completion queues are valid, and outlive the queue pair.
-            let raw =
-                unsafe { sys::ib_create_qp_kernel(domain.raw, &mut attributes, domain.owner()) };
-            from_err_ptr(raw).map(|raw| (raw, attributes.cap.max_inline_data))
+            Pair::new(parts.clone(), capacity, create_flags)
         };
         // No attribute of a device gives its inline size: an adapter refuses more than it has, and
         // reports what it grants. A software RoCE adapter gains nothing by it.
-        let (raw, max_inline_data) = match port.is_infiniband() {
+        let inner = match port.is_infiniband() {
             true => INLINE_SIZES
                 .into_iter()
                 .map(create)
-                .find(|made| *made != Err(EINVAL))
+                .find(|made| !matches!(made, Err(EINVAL)))
                 .ok_or(EINVAL)??,
-            false => (create(0)?.0, 0),
-        };
-        let capacity = sys::ib_qp_cap {
-            max_inline_data,
-            ..capacity
+            false => create(0)?,
         };
         let this = Self {
-            raw,
-            capacity,
+            inner,
             started: AtomicFlag::new(false),
             generation: Atomic::new(0),
-            send_counters: SendCounters::default(),
+            send_counters: Arc::new(SendCounters::default(), GFP_KERNEL)?,
             receive_doorbells: support::Counter::default(),
-            send_completions,
-            receive_completions,
-            domain: domain.clone(),
             port: port.clone(),
             offloads_checksums,
         };
@@ -173,13 +146,17 @@ impl QueuePair {
     /// Its number.
     #[inline]
     pub fn number(&self) -> u32 {
-        // SAFETY: The queue pair is valid.
-        unsafe { (*self.raw).qp_num }
+        self.inner.number()
+    }
+
+    /// Its port.
+    pub fn port(&self) -> &Port {
+        &self.port
     }
 
     /// Its protection domain.
     pub fn domain(&self) -> &Arc<ProtectionDomain> {
-        &self.domain
+        &self.inner.parts.domain
     }
 
     /// Whether the adapter computes and verifies checksums.
@@ -196,12 +173,12 @@ impl QueuePair {
     pub fn moderate_receives(&self, frames: u16, micros: u16) -> Result {
         // SAFETY: The completion queue is valid.
         to_result(unsafe {
-            sys::rdma_set_cq_moderation(self.receive_completions.raw, frames, micros)
+            sys::rdma_set_cq_moderation(self.inner.parts.receive_completions.raw, frames, micros)
         })
     }
 
     /// What its send queues have done.
-    pub fn send_counters(&self) -> &SendCounters {
+    pub fn send_counters(&self) -> &Arc<SendCounters> {
         &self.send_counters
     }
 
@@ -213,7 +190,7 @@ impl QueuePair {
     /// Delivers a group's datagrams to the queue pair, whenever it is started.
     pub fn attach(self: &Arc<Self>, group: Gid, lid: u16) -> Result<Attachment> {
         // SAFETY: The queue pair is valid.
-        to_result(unsafe { sys::ib_attach_mcast(self.raw, &mut group.to_raw(), lid) })?;
+        to_result(unsafe { sys::ib_attach_mcast(self.inner.raw, &mut group.to_raw(), lid) })?;
         Ok(Attachment {
             pair: self.clone(),
             group,
@@ -240,15 +217,24 @@ impl QueuePair {
 
     /// All of `start` that posts nothing.
     fn prepare(self: &Arc<Self>, settings: Settings) -> Result<Queues> {
+        let pair = &self.inner;
         // The last reset may have failed, and not all providers remove completions in one.
-        self.modify(sys::IB_QPS_RESET, 0, Default::default())?;
-        self.send_completions.clear();
-        self.receive_completions.clear();
+        pair.modify(sys::IB_QPS_RESET, 0, Default::default())?;
+        pair.parts.send_completions.clear();
+        pair.parts.receive_completions.clear();
 
         let generation = Generation(self.generation.fetch_add(1, Relaxed));
+        let send = send::Settings {
+            generation,
+            size: settings.send_size,
+            rate: settings.rate,
+            buffer_len: settings.mtu,
+            counters: self.send_counters.clone(),
+            datagrams: Some((settings.qkey, settings.loopback.clone())),
+        };
         let queues = Queues {
             receive: ReceiveQueue::new(self, generation, &settings)?,
-            send: SendQueue::new(self, generation, &settings)?,
+            send: SendQueue::new(pair, send)?,
         };
         let initial = sys::ib_qp_attr {
             pkey_index: settings.pkey_index,
@@ -256,40 +242,14 @@ impl QueuePair {
             qkey: settings.qkey,
             ..Default::default()
         };
-        self.modify(
+        pair.modify(
             sys::IB_QPS_INIT,
             sys::IB_QP_PKEY_INDEX | sys::IB_QP_PORT | sys::IB_QP_QKEY,
             initial,
         )?;
-        self.modify(sys::IB_QPS_RTR, 0, Default::default())?;
-        self.modify(sys::IB_QPS_RTS, sys::IB_QP_SQ_PSN, Default::default())?;
+        pair.modify(sys::IB_QPS_RTR, 0, Default::default())?;
+        pair.modify(sys::IB_QPS_RTS, sys::IB_QP_SQ_PSN, Default::default())?;
         Ok(queues)
-    }
-
-    fn modify(
-        &self,
-        state: sys::ib_qp_state,
-        mask: sys::ib_qp_attr_mask,
-        mut attributes: sys::ib_qp_attr,
-    ) -> Result {
-        attributes.qp_state = state;
-        // SAFETY: The queue pair is valid, and no attribute in `mask` is a pointer.
-        to_result(unsafe {
-            sys::ib_modify_qp(
-                self.raw,
-                &mut attributes,
-                (mask | sys::IB_QP_STATE) as c_int,
-            )
-        })
-    }
-}
-
-impl Drop for QueuePair {
-    fn drop(&mut self) {
-        // SAFETY: The queue pair is ours.
-        if let Err(error) = to_result(unsafe { sys::ib_destroy_qp(self.raw) }) {
-            pr_warn!("leaking a queue pair that cannot be destroyed: {error:?}\n");
-        }
     }
 }
 
@@ -306,20 +266,16 @@ pub struct Queues {
 impl Queues {
     /// Resets the queue pair and frees the buffers. If the adapter refuses, they are leaked.
     pub fn stop(mut self) {
-        let pair = self.send.pair().clone();
-        if !Arc::ptr_eq(&pair, self.receive.pair()) {
+        let pair = self.receive.pair().clone();
+        if !self.send.is_of(&pair.inner) {
             return;
         }
-        match pair.modify(sys::IB_QPS_RESET, 0, Default::default()) {
+        if pair.inner.reset() {
             // SAFETY: The adapter has forgotten every request, and nothing more is posted.
-            Ok(()) => unsafe {
+            unsafe {
                 self.send.reclaim();
                 self.receive.reclaim();
-            },
-            Err(error) => pr_warn!(
-                "queue pair {:#x} cannot be reset: {error:?}\n",
-                pair.number()
-            ),
+            }
         }
         drop(self);
         pair.started.store(false, Release);
@@ -336,34 +292,11 @@ pub struct Attachment {
 impl Drop for Attachment {
     fn drop(&mut self) {
         // SAFETY: The queue pair is valid.
-        let detached =
-            unsafe { sys::ib_detach_mcast(self.pair.raw, &mut self.group.to_raw(), self.lid) };
+        let detached = unsafe {
+            sys::ib_detach_mcast(self.pair.inner.raw, &mut self.group.to_raw(), self.lid)
+        };
         if let Err(error) = to_result(detached) {
             pr_warn!("cannot detach from {}: {error:?}\n", self.group);
         }
-    }
-}
-
-/// One start of a [`QueuePair`].
-#[derive(Clone, Copy)]
-struct Generation(u32);
-
-impl Generation {
-    #[inline]
-    fn request_id(self, number: u32) -> u64 {
-        (u64::from(self.0) << 32) | u64::from(number)
-    }
-
-    /// The number of the request that completed and whether it succeeded, if it is one of ours.
-    ///
-    /// # Safety
-    ///
-    /// `completion` must come from a poll. Only these two fields are always set in one.
-    #[inline]
-    unsafe fn outcome(self, completion: &MaybeUninit<sys::ib_wc>) -> Option<(u32, bool)> {
-        let completion = completion.as_ptr();
-        // SAFETY: By the caller's guarantee.
-        let (id, status) = unsafe { ((*completion).__bindgen_anon_1.wr_id, (*completion).status) };
-        ((id >> 32) as u32 == self.0).then_some((id as u32, status == sys::IB_WC_SUCCESS))
     }
 }

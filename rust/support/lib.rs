@@ -4,6 +4,7 @@
 
 mod counter;
 pub mod debugfs;
+pub mod flags;
 pub mod param;
 pub mod timer;
 pub mod work;

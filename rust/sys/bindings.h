@@ -6,6 +6,7 @@
 
 #include <linux/ethtool.h>
 #include <linux/hrtimer.h>
+#include <linux/icmpv6.h>
 #include <linux/if_arp.h>
 #include <linux/if_vlan.h>
 #include <linux/igmp.h>
@@ -17,12 +18,15 @@
 #include <linux/workqueue.h>
 #include <net/busy_poll.h>
 #include <net/dst.h>
+#include <net/dst_metadata.h>
 #include <net/gro.h>
+#include <net/icmp.h>
 #include <net/page_pool/helpers.h>
 #include <net/pkt_sched.h>
 #include <net/udp.h>
 #include <rdma/ib_addr.h>
 #include <rdma/ib_cache.h>
+#include <rdma/ib_cm.h>
 #include <rdma/ib_sa.h>
 #include <rdma/ib_verbs.h>
 #include <rdma/rdma_cm.h>

@@ -7,26 +7,32 @@ use kernel::{
     sync::Arc,
     time::{delay::fsleep, Delta, Instant, Monotonic},
 };
-use netdev::{napi::Enabled, skb::DropReason, Level, Softirq};
+use netdev::{napi::Enabled, skb::DropReason, Level};
 use rdma::{
-    ud::{Queues, SendQueue, Settings},
+    send::SendQueue,
+    ud::{Queues, Settings},
     AddressHandle,
 };
 use support::timer::Timer;
 
 use crate::{
+    connected::Connected,
     interface::Interface,
     link::Parameters,
     paths::Paths,
     rx::{Merger, Receiver},
-    tx::Transmitter,
+    tx::{sender::Sender, Outlets, Transmitter},
 };
 
 /// How long an adapter may take over the sends that it has been given.
 const DRAIN_TIMEOUT: Delta = Delta::from_secs(5);
 
-/// A started queue pair. Its send queue is in the interface's [`Transmitter`].
-pub(super) struct DataPath(Enabled<Receiver>);
+/// A started queue pair, and any connections. Their send queues are in the interface's
+/// [`Transmitter`].
+pub(super) struct DataPath {
+    polling: Enabled<Receiver>,
+    connected: Option<KBox<Connected>>,
+}
 
 impl DataPath {
     pub(super) fn start(
@@ -34,22 +40,43 @@ impl DataPath {
         parameters: &Parameters,
         paths: Paths,
     ) -> Result<Self> {
-        let (timer, queue, polling) = match Self::start_queues(interface, parameters) {
+        let connected = (interface.is_connected())
+            .then(|| Connected::start(interface, parameters))
+            .transpose();
+        let parts = connected.and_then(|it| Ok((it, Self::start_queues(interface, parameters)?)));
+        let (connected, (timer, queue, polling)) = match parts {
             Ok(parts) => parts,
             Err(error) => {
                 abandon(interface, Some(paths));
                 return Err(error);
             }
         };
+        let (connected, connections) = connected.unzip();
+        let checksums = interface.pair.offloads_checksums();
+        let outlets = Outlets {
+            datagrams: Sender::new(queue, parameters.mtu as usize, checksums),
+            connections,
+        };
 
         let mut guard = interface.netdev.lock_tx();
         let (slot, stack) = guard.parts();
-        let tx = slot.insert(Transmitter::new(queue, paths, parameters, timer));
+        let tx = slot.insert(Transmitter::new(outlets, paths, parameters.pkey, timer));
         // It may have been changed while there was no transmitter to tell.
-        tx.sender.queue.set_rate(interface.rate());
+        tx.set_rate(interface.rate());
+        // Packets may have been waiting for a connection that is no more.
+        tx.paths.stir();
         stack.wake();
         tx.settle(interface, stack);
-        Ok(Self(polling))
+        Ok(Self { polling, connected })
+    }
+
+    pub(super) fn is_connected(&self) -> bool {
+        self.connected.is_some()
+    }
+
+    /// Does what is due, and returns when more is.
+    pub(super) fn maintain(&mut self, interface: &Arc<Interface>) -> Option<Delta> {
+        self.connected.as_mut()?.maintain(interface)
     }
 
     fn start_queues(
@@ -63,6 +90,8 @@ impl DataPath {
             pkey_index: parameters.pkey_index,
             qkey: parameters.qkey,
             mtu: parameters.mtu as usize,
+            send_size: interface.tunables().send_queue_size,
+            receive_size: interface.tunables().recv_queue_size,
             rate: interface.rate(),
             loopback: AddressHandle::new(domain, &parameters.source, parameters.loopback)?,
         })?;
@@ -84,9 +113,12 @@ impl DataPath {
             stack.stop();
             slot.take()
         };
-        let (mut send, paths) = transmitter?.into_parts();
-        drain(interface, &mut send);
-        let receive = self.0.disable()?.queue;
+        let (mut outlets, paths) = transmitter?.into_parts();
+        drain(interface, &mut outlets);
+        if let (Some(connected), Some(mut connections)) = (self.connected, outlets.connections) {
+            KBox::into_inner(connected).stop(interface, connections.take_senders());
+        }
+        let (send, receive) = (outlets.datagrams.queue, self.polling.disable()?.queue);
         Queues { send, receive }.stop();
         // Nothing is left to have failed, or to report it.
         interface.events.queue_failed.take();
@@ -106,13 +138,21 @@ pub(super) fn abandon(interface: &Interface, paths: Option<Paths>) {
 
 /// Waits for every send to complete. With a signaled request behind the gap a working adapter
 /// takes no time, so a timeout proves it wedged, however few requests remain.
-fn drain(interface: &Interface, queue: &mut SendQueue) {
+fn drain(interface: &Interface, outlets: &mut Outlets) {
     let began = Instant::<Monotonic>::now();
-    queue.close_gap();
     loop {
-        Softirq::with(|softirq| queue.reap(softirq));
-        let left = queue.in_flight();
-        if left == 0 || !queue.can_drain() {
+        let mut left = 0;
+        for sender in outlets.senders() {
+            let mut guard = interface.netdev.lock_tx();
+            let (_, stack) = guard.parts();
+            sender.queue.close_gap();
+            sender.post(stack);
+            sender.reap(stack);
+            if sender.queue.can_drain() {
+                left += sender.queue.in_flight();
+            }
+        }
+        if left == 0 {
             return;
         }
         let waited = began.elapsed();

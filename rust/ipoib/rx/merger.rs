@@ -8,10 +8,12 @@
 use kernel::prelude::*;
 use netdev::{napi::Context, received::PacketType, skb::Transport};
 use rdma::ud::Datagram;
-use support::Counter;
 
 use super::{deliver, flow::Flow};
-use crate::{segments::Layout, stats::RxStats};
+use crate::{
+    segments::Layout,
+    stats::{RxDrop, RxStats},
+};
 
 /// Senders' packets interleave in a switch. This many can, and still be merged.
 const FLOWS: usize = 8;
@@ -40,15 +42,15 @@ impl Merger {
         })
     }
 
-    /// Merges a datagram, or else delivers it. Fails with the counter of the cause.
+    /// Merges a datagram, or else delivers it.
     #[inline]
-    pub(super) fn receive<'a>(
+    pub(super) fn receive(
         &mut self,
         context: &Context,
-        stats: &'a RxStats,
+        stats: &RxStats,
         datagram: Datagram<'_>,
         kind: PacketType,
-    ) -> Result<(), &'a Counter> {
+    ) -> Result<(), RxDrop> {
         let mut has_searched = false;
         loop {
             if let Some(flow) = self
@@ -59,7 +61,7 @@ impl Merger {
                 if let Some(segment) = flow.next_segment(&datagram, kind) {
                     if !flow.is_refused(context, datagram.bytes()) {
                         let appended = flow.append(context, stats, datagram, segment);
-                        return appended.map_err(|_| &stats.no_memory);
+                        return appended.map_err(|_| RxDrop::NoMemory);
                     }
                     self.udp_is_refused = true;
                     break;
@@ -81,13 +83,13 @@ impl Merger {
     }
 
     #[inline(never)]
-    fn open<'a>(
+    fn open(
         &mut self,
         context: &Context,
-        stats: &'a RxStats,
+        stats: &RxStats,
         datagram: Datagram<'_>,
         kind: PacketType,
-    ) -> Result<(), &'a Counter> {
+    ) -> Result<(), RxDrop> {
         // It must not overtake the packet of its own flow.
         for flow in self
             .flows
@@ -109,12 +111,12 @@ impl Merger {
                 if let Some(segment) = flow.open(context, &datagram, layout, kind) {
                     return flow
                         .append(context, stats, datagram, segment)
-                        .map_err(|_| &stats.no_memory);
+                        .map_err(|_| RxDrop::NoMemory);
                 }
             }
         }
         self.flush(context, stats);
-        deliver(context, stats, datagram, kind, false)
+        deliver(context, datagram, kind, false)
     }
 
     /// Delivers all that is held, as must be done before any packet takes the ordinary path.

@@ -1,16 +1,16 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Putting a packet whose path is known on the send queue, whole or in segments.
+//! One send queue: putting a packet on it, whole or in segments, and hearing that it has gone.
 
 use core::num::NonZeroU16;
 use kernel::{prelude::*, sync::Arc};
 use netdev::{
     checksum::Sum,
     skb::{DropReason, SkBuff, Transport},
-    Softirq,
+    trace, Softirq, TxQueue,
 };
 use rdma::{
-    ud::{Checksum, Destination, Headers, SendQueue},
+    send::{Checksum, Destination, Headers, SendQueue},
     AddressHandle,
 };
 
@@ -21,12 +21,17 @@ use crate::{
 
 pub(crate) struct Sender {
     pub(crate) queue: KBox<SendQueue>,
-    mtu: usize,
+    /// The longest request.
+    pub(super) mtu: usize,
+    /// Whether any request has succeeded.
+    pub(super) has_delivered: bool,
+    /// Whether a completion event is on its way.
+    armed: bool,
     adapter_checksums: bool,
     /// The packet that the queue is in the middle of.
     segmenter: Segmenter,
     /// Its destination, while it waits for room in the ring.
-    suspended: Option<(Arc<AddressHandle>, u32)>,
+    suspended: Option<(Option<Arc<AddressHandle>>, u32)>,
 }
 
 struct Segmenter {
@@ -75,10 +80,18 @@ pub(crate) fn segmentation_of(packet: &SkBuff, start: usize) -> Option<(Layout, 
     (layout.is_ipv6 == how.is_ipv6 && has_payload).then_some((layout, how.segment_len))
 }
 
+/// The longest request that `packet` makes.
+#[inline]
+fn longest_request(packet: &SkBuff, (layout, segment_len): (Layout, NonZeroU16)) -> usize {
+    (usize::from(layout.len) + usize::from(segment_len.get())).min(packet.len())
+}
+
 impl Sender {
-    pub(crate) fn new(queue: KBox<SendQueue>, mtu: usize) -> Self {
+    pub(crate) fn new(queue: KBox<SendQueue>, mtu: usize, adapter_checksums: bool) -> Self {
         Self {
-            adapter_checksums: queue.pair().offloads_checksums(),
+            has_delivered: false,
+            armed: false,
+            adapter_checksums,
             queue,
             mtu,
             segmenter: Segmenter {
@@ -89,6 +102,13 @@ impl Sender {
             },
             suspended: None,
         }
+    }
+
+    /// Whether no request of `packet` would be too long.
+    #[inline]
+    pub(super) fn can_carry(&self, packet: &SkBuff) -> bool {
+        let fits = |how| longest_request(packet, how) <= self.mtu;
+        packet.len() <= self.mtu || (packet.is_gso() && segmentation_of(packet, 0).is_none_or(fits))
     }
 
     #[inline]
@@ -145,13 +165,14 @@ impl Sender {
         let Some((layout, len)) = loaded else {
             return stats.discard(packet, DropReason::Protocol);
         };
-        if (usize::from(layout.len) + usize::from(len.get())).min(packet.len()) > self.mtu {
+        let longest = longest_request(&packet, (layout, len));
+        if longest > self.mtu {
             return stats.discard(packet, DropReason::TooBig);
         }
         let checksum = self.checksum_for(|| Some(layout));
         if let Err(reason) = self
             .queue
-            .begin_segments(packet, layout.len.into(), checksum)
+            .begin_segments(packet, layout.len.into(), longest, checksum)
         {
             return stats.count_drop(reason);
         }
@@ -175,7 +196,7 @@ impl Sender {
         stats.count_sent(count, payload + count * usize::from(segmenter.header_len()));
 
         if self.queue.is_segmenting() {
-            self.suspended = Some((to.handle.clone(), to.qpn));
+            self.suspended = Some((to.handle.cloned(), to.qpn));
         }
     }
 
@@ -189,10 +210,64 @@ impl Sender {
             stats,
             softirq,
             Destination {
-                handle: &handle,
+                handle: handle.as_ref(),
                 qpn,
             },
         );
         true
+    }
+
+    /// Rings the doorbell, and returns whether that posted a signaled request.
+    #[inline]
+    pub(crate) fn post(&mut self, stack: &TxQueue) -> bool {
+        self.queue.post().is_some_and(|chain| {
+            trace::post(
+                stack,
+                self.queue.number(),
+                chain.first,
+                chain.len,
+                chain.is_signaled,
+            );
+            chain.is_signaled
+        })
+    }
+
+    /// A new signal is the moment when the one before it has most likely completed.
+    #[inline]
+    pub(super) fn post_and_reap(&mut self, stack: &TxQueue) {
+        if self.post(stack) {
+            self.reap(stack);
+        }
+    }
+
+    pub(crate) fn reap(&mut self, stack: &TxQueue) {
+        let qpn = self.queue.number();
+        self.queue.reap(stack, |it| {
+            trace::completion(stack, qpn, it.position, it.retired, it.succeeded);
+            self.has_delivered |= it.succeeded;
+        });
+    }
+
+    /// Asks for a completion event if somebody waits, or nothing else would reap. Returns whether
+    /// it tried, which may have reaped instead.
+    #[inline]
+    pub(super) fn watch(&mut self, stack: &TxQueue, is_unattended: bool) -> bool {
+        if self.armed || !(is_unattended || self.queue.is_awaited()) {
+            return false;
+        }
+        self.armed = !self.queue.arm();
+        if !self.armed {
+            self.reap(stack);
+        }
+        true
+    }
+
+    pub(super) fn is_armed(&self) -> bool {
+        self.armed
+    }
+
+    pub(super) fn take_event(&mut self, stack: &TxQueue) {
+        self.armed = false;
+        self.reap(stack);
     }
 }

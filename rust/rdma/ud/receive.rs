@@ -9,15 +9,14 @@
 
 use core::{mem::MaybeUninit, ptr};
 use kernel::{error::to_result, prelude::*, sync::Arc};
-use netdev::{
-    napi,
-    page_pool::{Fragment, PagePool, Purpose},
-};
+use netdev::page_pool::{Fragment, PagePool, Purpose};
 
-use super::{Generation, QueuePair, Settings};
+use super::{QueuePair, Settings};
 use crate::{
+    completion::CompletionQueue,
     dma::{Cell, Cells},
-    Device,
+    pair::Generation,
+    Device, ReceiveInterrupt,
 };
 
 mod datagram;
@@ -76,6 +75,7 @@ pub struct ReceiveQueue {
     buffers: Buffers,
     failed: bool,
     generation: Generation,
+    completions: Arc<CompletionQueue>,
     pair: Arc<QueuePair>,
 }
 
@@ -85,9 +85,12 @@ impl ReceiveQueue {
         generation: Generation,
         settings: &Settings,
     ) -> Result<KBox<Self>> {
-        let device = &pair.domain.device;
-        let size = pair.capacity.max_recv_wr as usize;
-        let offset = if pair.capacity.max_recv_sge > 1 {
+        let device = &pair.domain().device;
+        if settings.receive_size > pair.inner.capacity.max_recv_wr {
+            return Err(EINVAL);
+        }
+        let size = settings.receive_size as usize;
+        let offset = if pair.inner.capacity.max_recv_sge > 1 {
             0
         } else {
             HEADER_LEN
@@ -117,9 +120,10 @@ impl ReceiveQueue {
             },
             failed: false,
             generation,
+            completions: pair.inner.parts.receive_completions.clone(),
             pair: pair.clone(),
         };
-        for index in 0..pair.capacity.max_recv_wr {
+        for index in 0..settings.receive_size {
             let slot = this.new_slot(index)?;
             this.slots.push_within_capacity(slot)?;
             this.idle.push_within_capacity(index)?;
@@ -132,7 +136,7 @@ impl ReceiveQueue {
         let part = |addr, length: usize| sys::ib_sge {
             addr,
             length: length as u32,
-            lkey: self.pair.domain.local_key(),
+            lkey: self.pair.domain().local_key(),
         };
         let cell = self.headers.get(index as usize).ok_or(EINVAL)?;
         let header = (self.buffers.offset == 0).then_some(cell);
@@ -141,7 +145,7 @@ impl ReceiveQueue {
 
         let needed = if buffer.size() < LONGEST { 3 } else { 2 };
         let mut work = sys::ib_recv_wr {
-            num_sge: self.pair.capacity.max_recv_sge.min(needed) as c_int,
+            num_sge: self.pair.inner.capacity.max_recv_sge.min(needed) as c_int,
             ..Default::default()
         };
         work.__bindgen_anon_1.wr_id = self.generation.request_id(index);
@@ -171,7 +175,7 @@ impl ReceiveQueue {
     /// The means to ask for a completion event.
     #[inline]
     pub fn interrupt(&self) -> ReceiveInterrupt {
-        ReceiveInterrupt(self.pair.clone())
+        ReceiveInterrupt(self.completions.clone())
     }
 
     /// Posts every idle slot, as one chain.
@@ -191,7 +195,7 @@ impl ReceiveQueue {
         let mut first_refused = ptr::null();
         // SAFETY: The memory of a `posted` slot stays until its completion or a reset, and there
         // are no more slots than the adapter's queue holds.
-        to_result(unsafe { sys::ib_post_recv(self.pair.raw, chain, &mut first_refused) })
+        to_result(unsafe { sys::ib_post_recv(self.pair.inner.raw, chain, &mut first_refused) })
     }
 
     /// Gives up to `budget` datagrams to `receive`, and returns how many completions that took.
@@ -204,7 +208,7 @@ impl ReceiveQueue {
         let mut done = 0;
         while done < budget {
             let wanted = (budget - done).min(BATCH);
-            let completions = self.pair.receive_completions.poll(&mut batch[..wanted]);
+            let completions = self.completions.poll(&mut batch[..wanted]);
             let is_alone = done == 0 && completions.len() == 1 && wanted > 1;
             for completion in completions {
                 // SAFETY: It comes from a poll of our queue.
@@ -273,15 +277,5 @@ impl Drop for ReceiveQueue {
             self.buffers.pool.leak();
             pr_warn!("leaking {leaked} receive buffers that the adapter may still write\n");
         }
-    }
-}
-
-/// Asks for a receive completion event.
-pub struct ReceiveInterrupt(Arc<QueuePair>);
-
-impl napi::Interrupt for ReceiveInterrupt {
-    #[inline]
-    fn unmask(self) -> bool {
-        self.0.receive_completions.arm()
     }
 }

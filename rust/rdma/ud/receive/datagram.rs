@@ -7,7 +7,7 @@ use kernel::prelude::*;
 use netdev::{page_pool::Fragment, Softirq};
 
 use super::{Buffers, Slot};
-use crate::Gid;
+use crate::{dma::Owner, Gid};
 
 /// The ends of a datagram, from its routing header.
 pub struct Route {
@@ -28,11 +28,6 @@ pub struct Datagram<'a> {
     len: usize,
     slot: &'a mut Slot,
     buffers: &'a mut Buffers,
-}
-
-enum Owner {
-    Cpu,
-    Adapter,
 }
 
 impl<'a> Datagram<'a> {
@@ -60,20 +55,9 @@ impl<'a> Datagram<'a> {
     #[inline]
     fn pass_to(&self, owner: Owner) {
         let len = self.range().end;
-        let Some(device) = self.buffers.mapped_for.as_ref().filter(|_| len > 0) else {
-            return;
-        };
-        let (raw, address) = (device.as_raw(), self.slot.buffer.dma_address());
-        // SAFETY: The pool mapped the buffer for this device, in this direction.
-        unsafe {
-            match owner {
-                Owner::Cpu => {
-                    sys::ib_dma_sync_single_for_cpu(raw, address, len, sys::DMA_FROM_DEVICE)
-                }
-                Owner::Adapter => {
-                    sys::ib_dma_sync_single_for_device(raw, address, len, sys::DMA_FROM_DEVICE)
-                }
-            }
+        if let Some(device) = self.buffers.mapped_for.as_ref().filter(|_| len > 0) {
+            // SAFETY: The pool mapped the buffer for this device, to receive.
+            unsafe { owner.take(device, &self.slot.buffer, len) }
         }
     }
 

@@ -2,15 +2,14 @@
 
 //! One place in the send queue: a work request, and what it holds while it is in flight.
 
-use core::num::{NonZeroU16, NonZeroU8};
+use core::{
+    mem::offset_of,
+    num::{NonZeroU16, NonZeroU8},
+};
 use kernel::{prelude::*, sync::Arc};
 use netdev::{page_pool::Fragment, skb::SkBuff};
 
 use crate::{dma::Cell, AddressHandle};
-
-/// The most places that a send gathers from. A datagram is no larger than a page, so more are
-/// rare, and allowing for them would enlarge every entry of the adapter's queue.
-pub(in crate::ud) const MAX_PARTS: usize = 4;
 
 /// A packet that the adapter reads.
 pub(super) struct Held {
@@ -33,10 +32,15 @@ pub(super) struct Burden {
     pub(super) is_marker: bool,
 }
 
-/// The adapter reads `work` and `parts` only while they are being posted.
+/// The adapter reads `work` and its parts only while they are being posted.
+///
+/// # Invariants
+///
+/// The list of `work` points to `max_parts` parts, at least `MIN_PARTS`, which are this slot's.
 pub(super) struct Slot {
+    /// A connection looks only at the part that all requests have.
     pub(super) work: sys::ib_ud_wr,
-    parts: [sys::ib_sge; MAX_PARTS],
+    max_parts: c_int,
     /// For a header or a small packet.
     pub(super) cell: Cell,
     pub(super) burden: Option<Burden>,
@@ -46,17 +50,19 @@ pub(super) struct Slot {
 unsafe impl Send for Slot {}
 
 impl Slot {
-    pub(super) fn new(cell: Cell, lkey: u32, qkey: u32) -> Self {
+    pub(super) const MIN_PARTS: usize = 2;
+
+    /// # Safety
+    ///
+    /// `parts` must be as the invariant says, for as long as the slot is used.
+    pub(super) unsafe fn new(cell: Cell, parts: &mut [sys::ib_sge], qkey: u32) -> Self {
         let mut work = sys::ib_ud_wr::default();
         work.wr.opcode = sys::IB_WR_SEND;
+        work.wr.sg_list = parts.as_mut_ptr();
         work.remote_qkey = qkey;
         Self {
             work,
-            parts: [sys::ib_sge {
-                addr: 0,
-                length: 0,
-                lkey,
-            }; MAX_PARTS],
+            max_parts: parts.len() as c_int,
             cell,
             burden: None,
         }
@@ -65,7 +71,6 @@ impl Slot {
     /// The request, as the verbs take it.
     #[inline]
     pub(super) fn as_raw(&mut self) -> *mut sys::ib_send_wr {
-        self.work.wr.sg_list = self.parts.as_mut_ptr();
         (&raw mut self.work).cast()
     }
 
@@ -81,6 +86,13 @@ impl Slot {
         self.work.wr.send_flags = flags as c_int;
     }
 
+    /// Makes it a write, until it is freed. Where a datagram has its address handle and its header,
+    /// a write has its address and its key, so a null handle leaves both zero.
+    pub(super) fn make_write(&mut self) {
+        const_assert!(size_of::<sys::ib_rdma_wr>() <= offset_of!(sys::ib_ud_wr, hlen));
+        self.work.wr.opcode = sys::IB_WR_RDMA_WRITE;
+    }
+
     /// Makes it send a header from its cell, and then data.
     #[inline]
     pub(super) fn set(
@@ -90,7 +102,14 @@ impl Slot {
         address: u64,
         len: NonZeroU16,
     ) {
-        let [header, data, ..] = &mut self.parts;
+        // SAFETY: By the invariant.
+        let [header, data] = unsafe {
+            &mut *self
+                .work
+                .wr
+                .sg_list
+                .cast::<[sys::ib_sge; Self::MIN_PARTS]>()
+        };
         (header.addr, header.length) = (self.cell.dma, header_len.get().into());
         (data.addr, data.length) = (address, len.get().into());
         self.work.wr.num_sge = 2;
@@ -101,7 +120,9 @@ impl Slot {
     #[inline]
     pub(super) fn add(&mut self, address: u64, len: usize) {
         let count = self.work.wr.num_sge;
-        if let Some(part) = self.parts.get_mut(count as usize).filter(|_| len > 0) {
+        if count < self.max_parts && len > 0 {
+            // SAFETY: By the invariant. The count starts at zero.
+            let part = unsafe { &mut *self.work.wr.sg_list.add(count as usize) };
             (part.addr, part.length) = (address, len as u32);
             self.work.wr.num_sge = count + 1;
         }

@@ -4,7 +4,7 @@
 //!
 //! A small packet is copied to its request's cell. A larger one is sent from where it is, whole or
 //! in segments, each behind a header in the cell. What the adapter cannot gather, or its owner may
-//! yet change, is copied to a buffer.
+//! yet change, is copied to a buffer; or, if it is too long for one, made contiguous.
 
 use core::num::{NonZeroU16, NonZeroU8};
 use kernel::{prelude::*, sync::Arc};
@@ -18,13 +18,28 @@ use sendring::Urgency;
 use super::{cursor::Piece, Held, SendQueue, CELL_SIZE};
 use crate::AddressHandle;
 
-/// Where a datagram goes.
+/// Where a packet goes.
 #[derive(Clone, Copy)]
 pub struct Destination<'a> {
-    /// The way to its port or group.
-    pub handle: &'a Arc<AddressHandle>,
+    /// The way to the port or group of a datagram.
+    pub handle: Option<&'a Arc<AddressHandle>>,
     /// The queue pair there.
     pub qpn: u32,
+}
+
+impl<'a> Destination<'a> {
+    /// The other end of a connection.
+    pub const PEER: Self = Self {
+        handle: None,
+        qpn: 0,
+    };
+
+    /// That of a datagram.
+    #[inline]
+    pub fn datagram(handle: &'a Arc<AddressHandle>, qpn: u32) -> Self {
+        let handle = Some(handle);
+        Self { handle, qpn }
+    }
 }
 
 /// Who computes a checksum that the stack has left undone.
@@ -95,8 +110,16 @@ impl SendQueue {
             return refuse(packet, DropReason::NoMemory);
         }
         let len = packet.len();
+        if len > self.buffer_len && !self.can_gather(&packet, 0) && packet.linearize().is_err() {
+            return refuse(packet, DropReason::NoMemory);
+        }
         self.begin(packet, 0, checksum, true);
         self.stage_next::<false>(to, 0, len, softirq, |_| &[])
+    }
+
+    /// Whether one request can have all the pieces of `packet`, and `extra` more.
+    fn can_gather(&self, packet: &SkBuff, extra: usize) -> bool {
+        1 + packet.pages().len() + extra <= self.pair.capacity.max_send_sge as usize
     }
 
     /// Fills in the head slot.
@@ -127,13 +150,15 @@ impl SendQueue {
         Some(())
     }
 
-    /// Takes in a packet to be sent by [`Self::stage_segments`], less its first `skip` bytes. Until
-    /// the last of it is staged, the queue takes no other. On failure it is dropped.
+    /// Takes in a packet to be sent by [`Self::stage_segments`], less its first `skip` bytes, in
+    /// requests of up to `longest`. Until the last of it is staged, the queue takes no other. On
+    /// failure it is dropped.
     #[inline]
     pub fn begin_segments(
         &mut self,
-        packet: SkBuff,
+        mut packet: SkBuff,
         skip: usize,
+        longest: usize,
         checksum: Checksum,
     ) -> Result<(), DropReason> {
         if self.is_stopped() {
@@ -141,6 +166,12 @@ impl SendQueue {
         }
         if skip >= packet.len() {
             return refuse(packet, DropReason::Truncated);
+        }
+        if longest > self.buffer_len
+            && (packet.has_shared_pages() || !self.can_gather(&packet, 1))
+            && packet.linearize().is_err()
+        {
+            return refuse(packet, DropReason::NoMemory);
         }
         // A checksum must be of the very bytes that are sent.
         let is_stable = checksum == Checksum::Adapter || !packet.has_shared_pages();
@@ -168,7 +199,7 @@ impl SendQueue {
                 .ok(),
         };
         self.cursor.advance(skip, |_, _| ());
-        self.pair.send_counters.held_bytes.add(packet.true_size());
+        self.counters.held_bytes.add(packet.true_size());
         self.outgoing = Some(Outgoing {
             held: Held {
                 packet,
@@ -256,7 +287,7 @@ impl SendQueue {
         };
         let is_lent = outgoing.is_lent;
         let needs_sum = IS_SEGMENT && outgoing.checksum == Checksum::Software;
-        let held_bytes = &self.pair.send_counters.held_bytes;
+        let held_bytes = &self.counters.held_bytes;
         slot.clear(outgoing.checksum.flags());
 
         let parts = (self.pair.capacity.max_send_sge as usize).saturating_sub(IS_SEGMENT.into());
@@ -302,7 +333,7 @@ impl SendQueue {
 
             let address = buffer.dma_address();
             if self.mappings.are_needed() {
-                let device = self.pair.domain.device.as_raw();
+                let device = self.pair.parts.domain.device.as_raw();
                 // SAFETY: The pool mapped the buffer for this device, in this direction.
                 unsafe {
                     sys::ib_dma_sync_single_for_device(

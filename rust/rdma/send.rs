@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The send queue: a [`Ring`] of packets, joined to the verbs.
+//! The send queue of a queue pair of either kind: a [`Ring`] of packets, joined to the verbs.
 
 use core::{mem::MaybeUninit, ptr};
 use kernel::{prelude::*, sync::Arc};
@@ -12,8 +12,11 @@ use netdev::{
 use sendring::{Position, Rate, Ring, Signal, Urgency};
 use support::Counter;
 
-use super::{Generation, QueuePair, Settings};
-use crate::{dma::Cells, AddressHandle};
+use crate::{
+    dma::Cells,
+    pair::{Generation, Pair},
+    AddressHandle,
+};
 
 mod cursor;
 mod mappings;
@@ -25,16 +28,18 @@ use mappings::Mappings;
 use slot::{Burden, Held, Slot};
 use stage::Outgoing;
 
-pub(super) use slot::MAX_PARTS;
 pub use stage::{Checksum, Destination, Headers};
 
 /// Packets up to this size are copied and freed at once, which costs less than mapping them.
 const CELL_SIZE: usize = 256;
 
+/// The most places that a send can need to gather from: a header, and every piece of a packet.
+pub(crate) const MAX_PARTS: u32 = sys::CONFIG_MAX_SKB_FRAGS + 2;
+
 /// How many completions one poll takes.
 const POLL_BATCH: usize = 8;
 
-/// What the send queues of one queue pair have done.
+/// What some send queues have done. Their users must hold one lock, or counts are lost.
 #[derive(Default)]
 pub struct SendCounters {
     /// Work requests: packets and markers.
@@ -57,7 +62,41 @@ pub struct SendCounters {
     pub held_bytes: Counter,
 }
 
-/// The send queue of a started [`QueuePair`].
+pub(crate) struct Settings {
+    pub(crate) generation: Generation,
+    /// How much of the adapter's queue to use.
+    pub(crate) size: u32,
+    pub(crate) rate: Rate,
+    /// The longest request that can be copied.
+    pub(crate) buffer_len: usize,
+    pub(crate) counters: Arc<SendCounters>,
+    /// Unless it is a connection: the key of its datagrams, and the way to its own port.
+    pub(crate) datagrams: Option<(u32, Arc<AddressHandle>)>,
+}
+
+/// Requests that were posted with one doorbell.
+#[derive(Clone, Copy)]
+pub struct Chain {
+    /// The position of the first.
+    pub first: Position,
+    /// How many there are.
+    pub len: u32,
+    /// Whether any asks for a completion.
+    pub is_signaled: bool,
+}
+
+/// A completion that has been acted on.
+#[derive(Clone, Copy)]
+pub struct Completion {
+    /// The position of its request.
+    pub position: Position,
+    /// How many requests it retired.
+    pub retired: u32,
+    /// Whether its own succeeded.
+    pub succeeded: bool,
+}
+
+/// The send queue of a started queue pair.
 ///
 /// # Invariants
 ///
@@ -67,12 +106,15 @@ pub struct SendCounters {
 /// - `mappings` are those of the held packets, in the same order.
 /// - `cursor` is in the packet of `outgoing`, while there is one.
 /// - The requests from `unposted` to the ring's head have not been given to the adapter.
-/// - Each slot is chained to the next, except during a post. Its cell is one of `cells`.
+/// - Each slot is chained to the next, except during a post. Its cell is one of `cells`, and it
+///   has its share of `_parts`.
 pub struct SendQueue {
     ring: Ring,
     slots: KVVec<Slot>,
+    _parts: KVVec<sys::ib_sge>,
     cells: Cells<CELL_SIZE>,
     buffers: PagePool,
+    buffer_len: usize,
     mappings: Mappings,
     outgoing: Option<Outgoing>,
     cursor: KBox<Cursor>,
@@ -85,42 +127,62 @@ pub struct SendQueue {
     /// The adapter refused a post, so some requests will never complete.
     refused: bool,
     generation: Generation,
-    loopback: Arc<AddressHandle>,
-    pair: Arc<QueuePair>,
+    /// Absent on a connection.
+    loopback: Option<Arc<AddressHandle>>,
+    counters: Arc<SendCounters>,
+    /// Our share of the counter of requests in flight.
+    counted_in_flight: u32,
+    pair: Arc<Pair>,
 }
 
 impl SendQueue {
-    pub(super) fn new(
-        pair: &Arc<QueuePair>,
-        generation: Generation,
-        settings: &Settings,
-    ) -> Result<KBox<Self>> {
-        if !Arc::ptr_eq(settings.loopback.domain(), &pair.domain) {
+    /// `pair` must have no other send queue that posts.
+    pub(crate) fn new(pair: &Arc<Pair>, settings: Settings) -> Result<KBox<Self>> {
+        let domain = &pair.parts.domain;
+        let (qkey, loopback) = settings.datagrams.unzip();
+        if (loopback.iter()).any(|handle| !Arc::ptr_eq(handle.domain(), domain)) {
             return Err(EXDEV);
         }
-        let size = pair.capacity.max_send_wr as usize;
-        let cells = Cells::new(&pair.domain.device, size)?;
+        if settings.size > pair.capacity.max_send_wr {
+            return Err(EINVAL);
+        }
+        let size = settings.size as usize;
+        let cells = Cells::new(&domain.device, size)?;
+        let parts_each = (pair.capacity.max_send_sge as usize).max(Slot::MIN_PARTS);
+        let part = sys::ib_sge {
+            lkey: domain.local_key(),
+            ..Default::default()
+        };
+        let mut parts = KVVec::from_elem(part, size * parts_each, GFP_KERNEL)?;
         let mut slots = KVVec::with_capacity(size, GFP_KERNEL)?;
-        for index in 0..size {
+        for (index, parts) in parts.chunks_exact_mut(parts_each).enumerate() {
             let cell = cells.get(index).ok_or(EINVAL)?;
-            slots.push_within_capacity(Slot::new(cell, pair.domain.local_key(), settings.qkey))?;
+            // SAFETY: The parts do not move, are used by nothing else, and go with the slots.
+            slots.push_within_capacity(unsafe { Slot::new(cell, parts, qkey.unwrap_or(0)) })?;
         }
         let mut next = slots.first_mut().ok_or(EINVAL)?.as_raw();
         for slot in slots.iter_mut().rev() {
             slot.work.wr.next = next;
             next = slot.as_raw();
         }
+        // A connection rarely copies, and cannot copy a long request for want of a mapping.
+        let (spare_buffers, mappings) = match loopback {
+            Some(_) => (size / 2, size * parts_each),
+            None => (1, size * MAX_PARTS as usize),
+        };
         let this = Self {
-            ring: Ring::new(pair.capacity.max_send_wr, settings.rate, 0).ok_or(EINVAL)?,
+            ring: Ring::new(settings.size, settings.rate, 0).ok_or(EINVAL)?,
             slots,
+            _parts: parts,
             cells,
             buffers: PagePool::new(
-                settings.mtu,
-                size / 2 * settings.mtu,
-                pair.domain.device.dma_device(),
+                settings.buffer_len,
+                spare_buffers * settings.buffer_len,
+                domain.device.dma_device(),
                 Purpose::Send,
             )?,
-            mappings: Mappings::new(&pair.domain.device, size * MAX_PARTS)?,
+            buffer_len: settings.buffer_len,
+            mappings: Mappings::new(&domain.device, mappings.next_power_of_two())?,
             outgoing: None,
             cursor: KBox::new(Cursor::new(), GFP_KERNEL)?,
             unposted: 0,
@@ -128,16 +190,30 @@ impl SendQueue {
             awaited: 0,
             failed: false,
             refused: false,
-            generation,
-            loopback: settings.loopback.clone(),
+            generation: settings.generation,
+            loopback,
+            counters: settings.counters,
+            counted_in_flight: 0,
             pair: pair.clone(),
         };
         Ok(KBox::new(this, GFP_KERNEL)?)
     }
 
-    /// Its queue pair.
-    pub fn pair(&self) -> &Arc<QueuePair> {
-        &self.pair
+    pub(crate) fn is_of(&self, pair: &Arc<Pair>) -> bool {
+        Arc::ptr_eq(&self.pair, pair)
+    }
+
+    /// The number of its queue pair.
+    #[inline]
+    pub fn number(&self) -> u32 {
+        self.pair.number()
+    }
+
+    #[inline]
+    fn count_in_flight(&mut self, count: u32) {
+        let before = core::mem::replace(&mut self.counted_in_flight, count);
+        let change = (count as usize).wrapping_sub(before as usize);
+        self.counters.in_flight.add(change);
     }
 
     /// Changes how many sends share a completion.
@@ -195,17 +271,17 @@ impl SendQueue {
 
     /// Sends the next request, and those after it, by `handle`.
     #[inline]
-    fn use_handle(&mut self, handle: &Arc<AddressHandle>) -> Result<(), DropReason> {
-        match &self.handle {
-            Some(current) if Arc::ptr_eq(current, handle) => Ok(()),
+    fn use_handle(&mut self, handle: Option<&Arc<AddressHandle>>) -> Result<(), DropReason> {
+        match (&self.handle, handle) {
+            (Some(current), Some(handle)) if Arc::ptr_eq(current, handle) => Ok(()),
+            (_, None) if self.loopback.is_none() => Ok(()),
             _ => self.change_handle(handle).ok_or(DropReason::NotReady),
         }
     }
 
-    fn change_handle(&mut self, handle: &Arc<AddressHandle>) -> Option<()> {
-        if !Arc::ptr_eq(handle.domain(), &self.pair.domain) {
-            return None;
-        }
+    fn change_handle(&mut self, handle: Option<&Arc<AddressHandle>>) -> Option<()> {
+        let handle =
+            handle.filter(|handle| Arc::ptr_eq(handle.domain(), &self.pair.parts.domain))?;
         self.head_slot()?;
         let previous = self.handle.replace(handle.clone());
         // If the slot has one already, no request has used `previous`.
@@ -223,7 +299,7 @@ impl SendQueue {
         let Some(slot) = self.slots.get_mut(self.ring.index(ticket.position)) else {
             return;
         };
-        slot.work.ah = to.handle.as_raw();
+        slot.work.ah = to.handle.map_or(ptr::null_mut(), |handle| handle.as_raw());
         slot.work.remote_qpn = to.qpn;
         slot.work.wr.__bindgen_anon_1.wr_id = self.generation.request_id(ticket.position);
         if ticket.signal == Signal::None {
@@ -235,7 +311,7 @@ impl SendQueue {
             slot.burden().is_awaited = true;
             self.awaited += 1;
         }
-        let counters = &self.pair.send_counters;
+        let counters = &self.counters;
         counters.signaled.add(1);
         if slot.burden.as_ref().is_some_and(|burden| burden.is_marker) {
             counters.markers.add(1);
@@ -244,13 +320,13 @@ impl SendQueue {
         }
     }
 
-    /// Posts what has been staged, as one chain. Returns whether any of it is signaled.
+    /// Posts what has been staged, as one chain.
     #[inline]
-    pub fn post(&mut self) -> bool {
+    pub fn post(&mut self) -> Option<Chain> {
         let head = self.ring.head();
         let count = head.wrapping_sub(self.unposted);
         if count == 0 || self.refused {
-            return false;
+            return None;
         }
         let ends = [self.unposted, head.wrapping_sub(1)];
         let [first, last] =
@@ -271,47 +347,62 @@ impl SendQueue {
             status != 0
         };
 
-        let counters = &self.pair.send_counters;
+        let counters = &self.counters;
         counters.posted.add(count as usize);
         counters.doorbells.add(1);
-        counters.in_flight.set(self.ring.in_flight().into());
-        self.ring.gap() < count
+        self.count_in_flight(self.ring.in_flight());
+        Some(Chain {
+            first: head.wrapping_sub(count),
+            len: count,
+            is_signaled: self.ring.gap() < count,
+        })
     }
 
-    /// Adds an empty, signaled datagram to this queue pair itself, which ends the packet that is
-    /// being segmented, if any.
+    /// Adds an empty, signaled request, which ends the packet that is being segmented, if any. It
+    /// is a datagram to this queue pair itself, or a write, which the peer's software never sees.
     fn push_marker(&mut self) -> Option<()> {
-        let (handle, qpn) = (&self.loopback.clone(), self.pair.number());
+        let loopback = self.loopback.clone();
+        let to = loopback.as_ref().map_or(Destination::PEER, |handle| {
+            Destination::datagram(handle, self.number())
+        });
         self.head_slot()?;
-        self.use_handle(handle).ok()?;
+        self.use_handle(to.handle).ok()?;
         let held = self.outgoing.take().map(|outgoing| outgoing.held);
         let slot = self.head_slot()?;
         slot.clear(0);
+        if loopback.is_none() {
+            slot.make_write();
+        }
         (slot.burden().held, slot.burden().is_marker) = (held, true);
-        self.push(Destination { handle, qpn }, Urgency::Prompt);
+        self.push(to, Urgency::Prompt);
         Some(())
     }
 
-    /// Makes sure that a completion will cover every request, if need be by posting a marker.
+    /// Makes sure that, after the next post, a completion will cover every request.
     pub fn close_gap(&mut self) {
         if self.ring.gap() > 0 && !self.refused {
             self.push_marker();
         }
-        self.post();
     }
 
-    /// Frees what the completions so far prove finished.
-    pub fn reap(&mut self, softirq: &Softirq) {
+    /// Frees what the completions so far prove finished, and shows each to `seen`.
+    #[inline]
+    pub fn reap(&mut self, softirq: &Softirq, mut seen: impl FnMut(Completion)) {
         let mut batch = [MaybeUninit::uninit(); POLL_BATCH];
         loop {
-            let completions = self.pair.send_completions.poll(&mut batch);
-            self.pair.send_counters.completions.add(completions.len());
+            let completions = self.pair.parts.send_completions.poll(&mut batch);
+            self.counters.completions.add(completions.len());
             for completion in completions {
                 // SAFETY: It comes from a poll.
                 if let Some((position, succeeded)) = unsafe { self.generation.outcome(completion) }
                 {
                     self.failed |= !succeeded;
                     let retired = self.ring.complete(position);
+                    seen(Completion {
+                        position,
+                        retired: retired.len() as u32,
+                        succeeded,
+                    });
                     // A request that fails always completes, so those before this one were sent.
                     let sent = retired.len().saturating_sub((!succeeded).into());
                     // SAFETY: The queue executes in order, and the last of these has completed.
@@ -343,14 +434,14 @@ impl SendQueue {
             };
             if slot.burden.is_some() {
                 let burden = slot.burden.take().unwrap_or_default();
+                slot.work.wr.opcode = sys::IB_WR_SEND;
                 errors = errors.saturating_sub((count >= sent && burden.is_marker).into());
                 // SAFETY: By the caller's guarantees.
                 unsafe { self.release(burden, count < sent, softirq) };
             }
         }
-        let counters = &self.pair.send_counters;
-        counters.errors.add(errors);
-        counters.in_flight.set(self.ring.in_flight().into());
+        self.counters.errors.add(errors);
+        self.count_in_flight(self.ring.in_flight());
         if self.ring.in_flight() == 0 {
             self.handle = None;
         }
@@ -361,7 +452,7 @@ impl SendQueue {
     /// The adapter must have finished with this request and all before it, which have been freed.
     #[inline]
     unsafe fn release(&mut self, burden: Burden, was_sent: bool, softirq: &Softirq) {
-        let held_bytes = &self.pair.send_counters.held_bytes;
+        let held_bytes = &self.counters.held_bytes;
         self.awaited = self.awaited.wrapping_sub(burden.is_awaited.into());
         if let Some(buffer) = &burden.buffer {
             held_bytes.sub(buffer.size());
@@ -381,7 +472,7 @@ impl SendQueue {
     /// Asks for a completion event, and returns whether to reap again instead of waiting for it.
     #[inline]
     pub fn arm(&self) -> bool {
-        self.pair.send_completions.arm()
+        self.pair.parts.send_completions.arm()
     }
 
     /// Frees everything.
@@ -389,10 +480,10 @@ impl SendQueue {
     /// # Safety
     ///
     /// The queue pair must have been reset since the last post.
-    pub(super) unsafe fn reclaim(&mut self) {
+    pub(crate) unsafe fn reclaim(&mut self) {
         let retired = self.ring.abandon();
         let held = self.outgoing.take().map(|outgoing| outgoing.held);
-        self.pair.send_counters.errors.add(held.is_some().into());
+        self.counters.errors.add(held.is_some().into());
         // SAFETY: By the caller's guarantee. The packet that was being segmented is the newest.
         Softirq::with(|softirq| unsafe {
             self.free(retired, 0, softirq);
@@ -419,7 +510,7 @@ impl Drop for SendQueue {
             }
             self.cells.leak();
             self.buffers.leak();
-            self.pair.send_counters.in_flight.set(0);
+            self.count_in_flight(0);
             pr_warn!("leaking {leaked} sends that the adapter may still read\n");
         }
     }
