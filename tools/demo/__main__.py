@@ -24,13 +24,14 @@ def start_roce(terminal: Terminal) -> list[Node]:
     fabric.restore()
     terminal.type("rdma link")
     comment("The driver gives each port an interface.")
+    terminal.type("modprobe ib_cm")
     terminal.type(INSMOD)
     return fabric.nodes
 
 
 def start_infiniband(terminal: Terminal) -> list[Node]:
     comment("Two simulated InfiniBand adapters on a switch, which OpenSM brings up.")
-    terminal.type("modprobe -a ib_umad ib_hwsim")
+    terminal.type("modprobe -a ib_umad ib_cm ib_hwsim")
     terminal.type("OSM_CACHE_DIR=/run opensm --daemon --sweep 0")
     for index in 0, 1:
         Hca(terminal.guest, index).await_state()
