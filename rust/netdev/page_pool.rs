@@ -2,7 +2,10 @@
 
 //! Buffers that come back, still mapped, when the stack or the device has done with them.
 
-use core::ptr::{self, NonNull};
+use core::{
+    num::NonZeroUsize,
+    ptr::{self, NonNull},
+};
 use kernel::{bindings, error::from_err_ptr, page::PAGE_SIZE, prelude::*};
 
 use crate::Softirq;
@@ -36,6 +39,7 @@ pub struct PagePool {
     offset: u32,
     end: u32,
     per_page: u16,
+    order: u8,
     /// The size asked for, rounded up to a fair share of a page.
     size: u32,
     leaked: bool,
@@ -106,6 +110,7 @@ impl PagePool {
             offset: end,
             end,
             per_page: per_page as u16,
+            order: order as u8,
             size: size as u32,
             leaked: false,
         })
@@ -117,8 +122,20 @@ impl PagePool {
     }
 
     /// Allocates a fragment, and may sleep.
+    ///
+    /// A pool that is allowed to would do so with bottom halves off, as it records a mapping. So
+    /// if memory is short, another allocation does the waiting.
     pub fn allocate(&mut self) -> Result<Fragment> {
-        self.allocate_with(bindings::GFP_KERNEL).ok_or(ENOMEM)
+        if let Some(fragment) = self.allocate_with(bindings::GFP_NOWAIT) {
+            return Ok(fragment);
+        }
+        // SAFETY: The pages are freed as they were allocated.
+        unsafe {
+            let order = self.order.into();
+            let pages = NonZeroUsize::new(sys::rs_get_free_pages(order)).ok_or(ENOMEM)?;
+            sys::free_pages(pages.get(), order);
+        }
+        self.allocate_with(bindings::GFP_ATOMIC).ok_or(ENOMEM)
     }
 
     /// Allocates a fragment without sleeping.

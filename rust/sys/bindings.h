@@ -82,6 +82,11 @@ static inline struct page_pool *rs_page_pool_of(struct page *page)
 	return pp_page_to_nmdesc(page)->pp;
 }
 
+static inline unsigned long rs_get_free_pages(unsigned int order)
+{
+	return __get_free_pages(GFP_KERNEL, order);
+}
+
 static inline void *rs_alloc_zeroed_page(void)
 {
 	return (void *)get_zeroed_page(GFP_KERNEL);
