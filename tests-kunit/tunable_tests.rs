@@ -54,12 +54,42 @@ mod tests {
     }
 
     #[test]
+    fn rings_stay_within_the_queues() {
+        for (given, send, receive) in [(0, 16, 2), (33, 64, 64), (u32::MAX, 128, 256)] {
+            let rings = Tunables::new(128, 256, 16).with_rings(given, given);
+            assert_eq!(
+                (rings.send_queue_size, rings.recv_queue_size),
+                (send, receive)
+            );
+        }
+    }
+
+    #[test]
+    fn limits_on_connections_are_clamped() {
+        for (given, most, unshared) in [(-1, 0, 0), (100, 100, 100), (i32::MAX, 65536, 4096)] {
+            let limits = Tunables::new(128, 256, 16).with_connections(given, given);
+            assert_eq!(
+                (limits.max_connections, limits.max_unshared_connections),
+                (most, unshared)
+            );
+        }
+    }
+
+    #[test]
     fn a_list_of_ports_is_read_as_people_type_it() -> Result {
         let list = PortList::parse(" MLX4_0 : 2 ,rxe0,, mlx5_1/1\n").map_err(|_| EINVAL)?;
-        assert!(list.contains(b"mlx4_0", 2) && list.contains(b"rxe0", 7));
-        assert!(list.contains(b"mlx5_1", 1));
-        assert!(!list.contains(b"mlx4_0", 1) && !list.contains(b"rxe", 1));
-        assert!(PortList::parse(" ").is_ok_and(|all| all.contains(b"rxe0", 1)));
+        assert!(list.contains(b"mlx4_0", 2, true) && list.contains(b"rxe0", 7, false));
+        assert!(list.contains(b"mlx5_1", 1, true));
+        assert!(!list.contains(b"mlx4_0", 1, true) && !list.contains(b"rxe", 1, false));
+        assert!(PortList::parse(" ").is_ok_and(|all| all.contains(b"rxe0", 1, false)));
+        Ok(())
+    }
+
+    #[test]
+    fn infiniband_stands_for_every_such_port() -> Result {
+        let list = PortList::parse("InfiniBand, rxe0").map_err(|_| EINVAL)?;
+        assert!(list.contains(b"mlx4_0", 1, true) && list.contains(b"rxe0", 1, false));
+        assert!(!list.contains(b"mlx4_0", 2, false));
         Ok(())
     }
 

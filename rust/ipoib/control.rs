@@ -7,6 +7,7 @@
 //! and the transmit queue's lock after it.
 
 use kernel::{
+    fmt,
     prelude::*,
     sync::Arc,
     time::{Delta, Instant, Monotonic},
@@ -16,7 +17,7 @@ use rdma::PortAttributes;
 
 use crate::{
     interface::Interface,
-    link::{Identity, Link, Parameters},
+    link::{Identity, Link, Parameters, Wishes},
     paths::Paths,
     problem::Problem,
     table::Section,
@@ -32,6 +33,8 @@ use resolver::Resolver;
 const RETRY_DELAY: Delta = Delta::from_millis(250);
 /// A port raises no event when its cable is plugged in or pulled before it has been configured.
 const INACTIVE_PORT_DELAY: Delta = Delta::from_secs(5);
+/// Nothing reports that another user of the port has left a group.
+const FOREIGN_GROUP_DELAY: Delta = Delta::from_secs(2);
 
 struct Running {
     parameters: Parameters,
@@ -47,7 +50,8 @@ pub(crate) struct Control {
     logged: Option<Problem>,
     /// When to look at the link again, unless an event comes first.
     retry_at: Option<Instant<Monotonic>>,
-    needs_subscribing: bool,
+    /// How soon to look at the stack's groups again, while some have not been subscribed to.
+    resubscribe: Option<Delta>,
 }
 
 impl Control {
@@ -58,12 +62,21 @@ impl Control {
             running: None,
             logged: None,
             retry_at: None,
-            needs_subscribing: false,
+            resubscribe: None,
         }
     }
 
-    pub(crate) fn update(&mut self, rtnl: &Rtnl, port: &PortAttributes) -> Identity {
-        self.link.update(rtnl, port)
+    pub(crate) fn update(
+        &mut self,
+        rtnl: &Rtnl,
+        port: &PortAttributes,
+        wishes: Wishes,
+    ) -> Identity {
+        self.link.update(rtnl, port, wishes)
+    }
+
+    pub(crate) fn write_groups(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.link.write_groups(f)
     }
 
     pub(crate) fn open(&mut self, interface: &Arc<Interface>, rtnl: &Rtnl) -> Result {
@@ -90,6 +103,14 @@ impl Control {
         if self.is_up {
             let problem = self.follow(interface, rtnl).err();
             self.report(interface, problem.or_else(|| self.link.complaint()));
+        }
+    }
+
+    /// Has the data path take up new settings. The carrier stays, unless that fails.
+    pub(crate) fn restart(&mut self, interface: &Arc<Interface>, rtnl: &Rtnl) {
+        if self.running.is_some() {
+            self.halt(interface);
+            self.reconcile(interface, rtnl);
         }
     }
 
@@ -187,10 +208,10 @@ impl Control {
         }
     }
 
-    fn subscribe(&mut self, interface: &Interface) -> Result {
+    fn subscribe(&mut self, interface: &Interface) -> Result<bool> {
         let addresses = interface.netdev.multicast_addresses()?;
-        self.link
-            .subscribe(&mut addresses.iter().map(|address| address.gid))
+        let mut groups = addresses.iter().map(|address| address.gid);
+        self.link.subscribe(&mut groups, interface.umcast())
     }
 
     /// Has the worker look at the link again soon.
@@ -217,15 +238,20 @@ impl Control {
         }
         if events.moderation_changed.take() {
             // An adapter that cannot goes on interrupting at once, which is always right.
-            interface.moderation.update(|delay| {
+            let size = interface.tunables().recv_queue_size;
+            interface.moderation.update(size, |delay| {
                 let _ = interface.pair.moderate_receives(delay.frames, delay.micros);
             });
         }
         if events.port_event.take() {
             self.handle_port_event(interface);
         }
-        if events.subscriptions_changed.take() || self.needs_subscribing {
-            self.needs_subscribing = self.subscribe(interface) == Err(ENOMEM);
+        if events.subscriptions_changed.take() || self.resubscribe.is_some() {
+            self.resubscribe = match self.subscribe(interface) {
+                Err(ENOMEM) => Some(RETRY_DELAY),
+                Ok(false) => Some(FOREIGN_GROUP_DELAY),
+                _ => None,
+            };
         }
 
         let mut resolver = self.running.as_mut().map(|running| &mut running.resolver);
@@ -240,8 +266,7 @@ impl Control {
         });
         let next_step = (self.running.as_mut()).and_then(|it| it.data_path.maintain(interface));
         let retry = self.retry_at.map(|at| at - Instant::now());
-        let resubscribe = self.needs_subscribing.then_some(RETRY_DELAY);
-        [next_sweep, next_poll, next_step, retry, resubscribe]
+        [next_sweep, next_poll, next_step, retry, self.resubscribe]
             .into_iter()
             .flatten()
             .min()

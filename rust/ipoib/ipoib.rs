@@ -8,9 +8,9 @@
 #![forbid(unsafe_code)]
 
 use kernel::{prelude::*, sync::Arc};
-use netdev::{lower::LowerDevice, notifier::Subscription, LinkKind};
+use netdev::{kind::LinkKind, lower::LowerDevice, notifier::Subscription};
 use rdma::client::{Client, ConnectRequest, Registration};
-use support::debugfs::Directory;
+use support::{debugfs::Directory, work::OrderedQueue};
 
 mod connected;
 mod control;
@@ -32,7 +32,7 @@ mod tx;
 mod wire;
 
 use events::Watchers;
-use port::AttachedPort;
+use interface::Interface;
 use port_list::PortList;
 use tunables::Tunables;
 
@@ -49,22 +49,34 @@ support::parameters! {
     recv_queue_size = 256, "Receive queue entries: a power of two, 2 to 8192 (default 256)";
     max_conn_qp = 16384, "Connections of an interface, each way: 0 to 65536 (default 16384)";
     max_nonsrq_conn_qp = 128, "Those that peers can open without an SRQ: 0 to 4096 (default 128)";
-    ports: Text = c"", "Ports to use, as DEVICE[:PORT],... (default all)";
+    ports: Text = c"", "Ports to use, as DEVICE[:PORT],... or infiniband (default all)";
     coexist: Switch = false, "Load beside ib_ipoib, for tests and benchmarks (default 0)";
+    debug_level = 0, "Accepted in place of ib_ipoib's, and ignored";
+    mcast_debug_level = 0, "Accepted in place of ib_ipoib's, and ignored";
+    data_debug_level = 0, "Accepted in place of ib_ipoib's, and ignored";
+    cm_data_debug_level = 0, "Accepted in place of ib_ipoib's, and ignored";
 }
 
 const NAME: &CStr = c"ipoib_rs";
 
-struct Ipoib {
+/// What every interface has a share in.
+struct Common {
     tunables: Tunables,
-    ports: PortList<'static>,
     debugfs: Arc<Directory>,
     watchers: Arc<Watchers>,
+    /// Removes children for `delete_child`.
+    deletions: OrderedQueue,
+}
+
+struct Ipoib {
+    ports: PortList<'static>,
+    common: Arc<Common>,
+    kind: Option<Arc<LinkKind<Interface>>>,
 }
 
 impl Client for Ipoib {
     const NAME: &'static CStr = NAME;
-    type Attachment = KVec<AttachedPort>;
+    type Attachment = KVec<netdev::Registration<Interface>>;
 
     fn attach(&self, device: &Arc<rdma::Device>) -> Result<Self::Attachment> {
         let mut attached = KVec::new();
@@ -73,7 +85,8 @@ impl Client for Ipoib {
             let (name, number) = (&*name, port.number());
             let requirements = [
                 (
-                    self.ports.contains(name.to_bytes(), number),
+                    self.ports
+                        .contains(name.to_bytes(), number, port.is_infiniband()),
                     "it is not in ports=",
                 ),
                 (device.has_multicast(), "the adapter has no multicast"),
@@ -86,7 +99,7 @@ impl Client for Ipoib {
                 pr_info!("no interface for {name} port {number}: {reason}\n");
                 continue;
             }
-            match AttachedPort::new(&port, self) {
+            match port::attach(&port, &self.common, self.kind.clone()) {
                 Ok(port) => attached.push(port, GFP_KERNEL)?,
                 Err(error) => pr_warn!("no interface for {name} port {number}: {error:?}\n"),
             }
@@ -95,14 +108,15 @@ impl Client for Ipoib {
     }
 
     fn find_netdev(attached: &Self::Attachment, request: &ConnectRequest) -> Option<LowerDevice> {
-        attached.iter().find_map(|port| port.find_netdev(request))
+        attached
+            .iter()
+            .find_map(|port| port.driver().find_netdev(request))
     }
 }
 
 struct Module {
     _client: Registration<Ipoib>,
     _notifier: Subscription<Watchers>,
-    _kind: Option<LinkKind>,
 }
 
 fn chosen_ports() -> Result<PortList<'static>> {
@@ -113,10 +127,10 @@ fn chosen_ports() -> Result<PortList<'static>> {
     })
 }
 
-/// Keeps `ib_ipoib` out, loaded before us or after. Its `ip link add` would take our interface for
+/// Owning the kind also keeps `ib_ipoib` out, loaded before us or after. Its `ip link add` would take our interface for
 /// one of its own and crash, and it would answer `rdma_cm` for our addresses.
-fn exclude_ib_ipoib() -> Result<LinkKind> {
-    LinkKind::claim(c"ipoib").map_err(|error| {
+fn claim_kind() -> Result<Arc<LinkKind<Interface>>> {
+    LinkKind::claim().map_err(|error| {
         if error != EEXIST {
             return error;
         }
@@ -142,18 +156,20 @@ impl kernel::Module for Module {
         tx_signal_rate.set(tunables.rate.get().try_into()?);
 
         let chosen = chosen_ports()?;
-        let kind = (!coexist.get()).then(exclude_ib_ipoib).transpose()?;
-        let debugfs = Arc::new(Directory::new(NAME), GFP_KERNEL)?;
-        let watchers = Watchers::new()?;
+        let kind = (!coexist.get()).then(claim_kind).transpose()?;
+        let common = Common {
+            tunables,
+            debugfs: Arc::new(Directory::new(NAME), GFP_KERNEL)?,
+            watchers: Watchers::new()?,
+            deletions: OrderedQueue::new(NAME)?,
+        };
         Ok(Self {
-            _notifier: Subscription::new(watchers.clone())?,
+            _notifier: Subscription::new(common.watchers.clone())?,
             _client: Registration::new(Ipoib {
-                tunables,
                 ports: chosen,
-                debugfs,
-                watchers,
+                common: Arc::new(common, GFP_KERNEL)?,
+                kind,
             })?,
-            _kind: kind,
         })
     }
 }

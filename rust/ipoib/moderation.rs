@@ -31,19 +31,17 @@ pub(crate) struct Moderation {
     is_adaptive: Atomic<bool>,
     frames: Atomic<u32>,
     micros: Atomic<u32>,
-    recv_queue_size: u32,
     /// Nonzero from when the poll sees a stream, and from when the worker has acted on that.
     stream_seen: Counter,
     stream_applied: Counter,
 }
 
 impl Moderation {
-    pub(crate) fn new(recv_queue_size: u32) -> Self {
+    pub(crate) fn new() -> Self {
         Self {
             is_adaptive: Atomic::new(true),
             frames: Atomic::new(0),
             micros: Atomic::new(0),
-            recv_queue_size,
             stream_seen: Counter::default(),
             stream_applied: Counter::default(),
         }
@@ -67,12 +65,12 @@ impl Moderation {
     }
 
     /// Has `apply` tell the adapter what is wanted now.
-    pub(crate) fn update(&self, apply: impl FnOnce(Delay)) {
+    pub(crate) fn update(&self, recv_queue_size: u32, apply: impl FnOnce(Delay)) {
         let is_stream = self.stream_seen.get() != 0;
         let (frames, micros) = if is_stream && self.adapts() {
             // The interrupt must come while most buffers are still free.
             (
-                (self.recv_queue_size / 4).clamp(1, STREAM_FRAMES.into()),
+                (recv_queue_size / 4).clamp(1, STREAM_FRAMES.into()),
                 STREAM_MICROS.into(),
             )
         } else {

@@ -1,8 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The `ports` parameter: `DEVICE[:PORT]`, separated by commas. Empty means all.
+//! The `ports` parameter: `DEVICE[:PORT]` or `infiniband`, separated by commas. Empty means all.
 
 use kernel::prelude::*;
+
+/// Stands for every port of that kind.
+const INFINIBAND: &str = "infiniband";
 
 #[derive(Clone, Copy)]
 pub(crate) struct PortList<'a>(&'a str);
@@ -35,10 +38,12 @@ impl<'a> PortList<'a> {
         (!device.is_empty() && !device.contains(char::is_whitespace)).then_some((device, port))
     }
 
-    pub(crate) fn contains(self, device: &[u8], port: u32) -> bool {
+    pub(crate) fn contains(self, device: &[u8], port: u32, is_infiniband: bool) -> bool {
         self.items().next().is_none()
             || self.items().filter_map(Self::split).any(|(name, number)| {
-                name.as_bytes().eq_ignore_ascii_case(device) && number.is_none_or(|n| n == port)
+                let is_named = name.as_bytes().eq_ignore_ascii_case(device)
+                    || (is_infiniband && name.eq_ignore_ascii_case(INFINIBAND));
+                is_named && number.is_none_or(|n| n == port)
             })
     }
 }

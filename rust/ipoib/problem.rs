@@ -13,6 +13,8 @@ pub(crate) enum Problem {
     PortDown,
     PortUnconfigured,
     NoPkey,
+    NotInPartition(u16),
+    NoGuid(u64),
     /// The first request to join is on its way. Not worth a line in the log.
     Joining,
     NoAdministrator,
@@ -36,6 +38,10 @@ impl fmt::Display for Problem {
             Self::PortDown => no_carrier(fmt!("the port is down")),
             Self::PortUnconfigured => no_carrier(fmt!("no subnet manager has configured the port")),
             Self::NoPkey => no_carrier(fmt!("the port has no P_Key at index 0")),
+            Self::NotInPartition(pkey) => {
+                no_carrier(fmt!("the port is not in partition {pkey:#06x}"))
+            }
+            Self::NoGuid(guid) => no_carrier(fmt!("the port has no GUID {guid:#018x}")),
             Self::Joining => no_carrier(fmt!("joining the broadcast group")),
             Self::NoAdministrator => no_carrier(fmt!("the subnet manager does not answer")),
             Self::JoinRefused { pkey, port_mtu } => no_carrier(fmt!(

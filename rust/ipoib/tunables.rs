@@ -30,6 +30,15 @@ impl Tunables {
         }
     }
 
+    /// Uses less of the queues.
+    pub(crate) fn with_rings(self, send: u32, receive: u32) -> Self {
+        Self {
+            send_queue_size: power_of_two_within(send.into(), 16, self.send_queue_size),
+            recv_queue_size: power_of_two_within(receive.into(), 2, self.recv_queue_size),
+            ..self
+        }
+    }
+
     pub(crate) fn with_connections(self, most: i32, most_unshared: i32) -> Self {
         Self {
             max_connections: most.clamp(0, 65536).unsigned_abs(),

@@ -10,9 +10,24 @@ pub struct Rtnl(NotThreadSafe);
 impl Rtnl {
     /// Runs `f` with the RTNL held.
     pub fn with<R>(f: impl FnOnce(&Rtnl) -> R) -> R {
-        // SAFETY: The guard below releases the lock.
-        unsafe { sys::rtnl_lock() };
-        // SAFETY: The lock was taken above.
+        // SAFETY: The lock is taken, and then given to `run_and_unlock`.
+        unsafe {
+            sys::rtnl_lock();
+            Self::run_and_unlock(f)
+        }
+    }
+
+    /// The same, unless somebody holds it.
+    pub(crate) fn try_with<R>(f: impl FnOnce(&Rtnl) -> R) -> Option<R> {
+        // SAFETY: As in `with`.
+        unsafe { (sys::rtnl_trylock() != 0).then(|| Self::run_and_unlock(f)) }
+    }
+
+    /// # Safety
+    ///
+    /// The caller must hold the RTNL, and give it up.
+    unsafe fn run_and_unlock<R>(f: impl FnOnce(&Rtnl) -> R) -> R {
+        // SAFETY: By the caller's guarantee.
         let _unlock = ScopeGuard::new(|| unsafe { sys::rtnl_unlock() });
         f(&Self(NotThreadSafe))
     }

@@ -2,87 +2,28 @@
 
 //! A driver's own `net_device`.
 
-use core::{
-    cell::UnsafeCell,
-    marker::PhantomData,
-    ops::Deref,
-    ptr::{self, NonNull},
+use core::{cell::UnsafeCell, ops::Deref};
+use kernel::{
+    container_of,
+    error::to_result,
+    fmt, new_mutex,
+    prelude::*,
+    sync::{Arc, Mutex},
+    time::Delta,
 };
-use kernel::{container_of, error::to_result, fmt, prelude::*, sync::Arc, time::Delta};
 
 use crate::{
-    ethtool,
-    lower::{LowerDevice, Namespace},
-    operations, Driver, Rtnl, Softirq,
+    allocation::Allocation, lower::Name, registration::Child, Blank, Driver, Rtnl, Softirq,
 };
 
-/// An allocated `net_device` with one transmit queue, and room for a [`Private`].
-pub(crate) struct Allocation(NonNull<sys::net_device>);
-
-// SAFETY: A `net_device` is not tied to a thread.
-unsafe impl Send for Allocation {}
-// SAFETY: The type has no operation but handing out the pointer.
-unsafe impl Sync for Allocation {}
-
-impl Allocation {
-    #[inline]
-    pub(crate) fn as_raw(&self) -> *mut sys::net_device {
-        self.0.as_ptr()
-    }
-}
-
-impl Drop for Allocation {
-    fn drop(&mut self) {
-        // SAFETY: A `Registration` and a `Napi` each keep `self` alive, so none is left.
-        unsafe { sys::free_netdev(self.as_raw()) }
-    }
-}
-
-/// What callbacks find in the private area of a registered device.
-pub(crate) struct Private<T: Driver> {
-    device: *const Device<T>,
-    driver: Arc<T>,
-}
-
-impl<T: Driver> Private<T> {
-    /// # Safety
-    ///
-    /// `raw` must belong to a `Device<T>`.
-    #[inline]
-    unsafe fn of(raw: *mut sys::net_device) -> *mut Self {
-        // SAFETY: The caller guarantees that `raw` is valid.
-        unsafe { (&raw mut (*raw).priv_).cast() }
-    }
-
-    /// # Safety
-    ///
-    /// `raw` must belong to a `Registration<T>` whose `drop` does not return during `'a`.
-    #[inline]
-    pub(crate) unsafe fn get<'a>(raw: *mut sys::net_device) -> (&'a Arc<T>, &'a Device<T>) {
-        // SAFETY: `Registration::new` wrote the area, and `driver` keeps `device` valid.
-        unsafe {
-            let private = &*Self::of(raw);
-            (&private.driver, &*private.device)
-        }
-    }
-
-    /// # Safety
-    ///
-    /// The area must have been written, and never be used again.
-    unsafe fn take_driver(raw: *mut sys::net_device) -> Arc<T> {
-        // SAFETY: By the caller's guarantees.
-        unsafe { Self::of(raw).read().driver }
-    }
-}
-
 /// The fixed properties of a device.
-pub struct Config<'a, A> {
-    /// The name, in which `%d` stands for the first free number.
-    pub name: &'a CStr,
+pub struct Config<T: Driver> {
+    /// The driver of the device that this one is a child of.
+    pub parent: Option<Arc<T>>,
     /// An `ARPHRD_*` constant.
     pub hardware_type: u16,
     /// The broadcast address.
-    pub broadcast: A,
+    pub broadcast: T::Address,
     /// The MTUs that an administrator may ask for.
     pub mtu_range: core::ops::RangeInclusive<u32>,
     /// The most segments that a packet may stand for.
@@ -106,6 +47,9 @@ pub enum Level {
 pub struct Device<T: Driver> {
     pub(crate) allocation: Arc<Allocation>,
     tx: UnsafeCell<T::Tx>,
+    parent: Option<Arc<T>>,
+    /// It changes under the RTNL too.
+    pub(crate) children: Pin<KBox<Mutex<KVec<Child<T>>>>>,
 }
 
 // SAFETY: `tx` is `Send` and is only reached under the queue's lock. The other methods take a
@@ -113,44 +57,21 @@ pub struct Device<T: Driver> {
 unsafe impl<T: Driver> Sync for Device<T> {}
 
 impl<T: Driver> Device<T> {
-    /// Allocates a device, without carrier.
-    pub fn new(config: Config<'_, T::Address>, tx: T::Tx) -> Result<Self> {
-        /// A device that has no queue length when this returns gets no queueing discipline.
-        ///
-        /// # Safety
-        ///
-        /// `dev` must be valid, and known to nobody else.
-        unsafe extern "C" fn setup(dev: *mut sys::net_device) {
-            // SAFETY: By the caller's guarantees.
-            unsafe { (*dev).tx_queue_len = sys::DEFAULT_TX_QUEUE_LEN };
-        }
-
-        const_assert!(size_of::<T::Address>() <= sys::MAX_ADDR_LEN as usize);
-        if config.name.count_bytes() >= sys::IFNAMSIZ as usize {
-            return Err(EINVAL);
-        }
-
-        let private = size_of::<Private<T>>() as c_int;
-        // SAFETY: The name is a C string that fits.
-        let raw = unsafe { sys::rs_alloc_netdev(private, config.name.as_char_ptr(), Some(setup)) };
-        let allocation = Arc::new(Allocation(NonNull::new(raw).ok_or(ENOMEM)?), GFP_KERNEL)?;
-
+    /// Makes a device, without carrier.
+    pub fn new(blank: Blank<T>, config: Config<T>, tx: T::Tx) -> Result<Self> {
+        let raw = blank.allocation.as_raw();
         // SAFETY: Nobody else knows the device yet.
         let dev = unsafe { &mut *raw };
-        dev.netdev_ops = operations::Tables::<T>::DEVICE;
-        dev.header_ops = operations::Tables::<T>::HEADER;
-        dev.ethtool_ops = ethtool::Table::<T>::OPERATIONS;
         dev.type_ = config.hardware_type;
         dev.flags = sys::IFF_BROADCAST | sys::IFF_MULTICAST;
-        dev.addr_len = size_of::<T::Address>() as u8;
-        dev.hard_header_len = size_of::<T::Header>() as u16;
         dev.broadcast[..size_of::<T::Address>()].copy_from_slice(config.broadcast.as_bytes());
         (dev.min_mtu, dev.max_mtu) = config.mtu_range.into_inner();
         dev.mtu = dev.max_mtu;
         dev.watchdog_timeo =
             kernel::time::msecs_to_jiffies(config.watchdog.as_millis() as u32) as c_int;
         dev.hw_features = sys::RS_NETIF_F_OFFLOADS;
-        (dev.tso_max_segs, dev.gso_max_segs) = (config.max_segments, config.max_segments);
+        dev.tso_max_segs = config.max_segments;
+        dev.gso_max_segs = dev.gso_max_segs.min(config.max_segments);
         dev.features = dev.hw_features | sys::RS_NETIF_F_HIGHDMA | sys::RS_NETIF_F_VLAN_CHALLENGED;
         // SAFETY: Both members of the union have the same layout.
         let flags = unsafe { &mut dev.__bindgen_anon_1.priv_flags_fast };
@@ -160,20 +81,55 @@ impl<T: Driver> Device<T> {
         unsafe { sys::netif_carrier_off(raw) };
 
         Ok(Self {
-            allocation,
+            allocation: blank.allocation,
             tx: UnsafeCell::new(tx),
+            parent: config.parent,
+            children: KBox::pin_init(new_mutex!(KVec::new()), GFP_KERNEL)?,
         })
     }
 
     #[inline]
-    fn as_raw(&self) -> *mut sys::net_device {
+    pub(crate) fn as_raw(&self) -> *mut sys::net_device {
         self.allocation.as_raw()
     }
 
     /// Notifiers and link events are for registered devices only.
     fn is_registered(&self, _: &Rtnl) -> bool {
-        // SAFETY: The device is valid, and enters and leaves that state under the RTNL.
-        u32::from(unsafe { (*self.as_raw()).reg_state }) == sys::NETREG_REGISTERED
+        self.allocation.state() == sys::NETREG_REGISTERED
+    }
+
+    /// Whether it is registered, and its removal has not begun.
+    pub fn is_staying(&self, rtnl: &Rtnl) -> bool {
+        // SAFETY: The device is valid, and the RTNL protects the field.
+        self.is_registered(rtnl) && !unsafe { (*self.as_raw()).dismantle }
+    }
+
+    /// The driver of the device that this one is a child of.
+    pub fn parent(&self) -> Option<&Arc<T>> {
+        self.parent.as_ref()
+    }
+
+    /// Its name at this moment.
+    pub fn name(&self) -> Name {
+        let mut name = Name([0; sys::IFNAMSIZ as usize]);
+        // SAFETY: The device is valid, and the buffer has the size of a name.
+        unsafe { sys::netdev_copy_name(self.as_raw(), name.0.as_mut_ptr()) };
+        name
+    }
+
+    /// Brings the device up or takes it down, as an administrator would.
+    pub fn set_up(&self, rtnl: &Rtnl, up: bool) -> Result {
+        if !self.is_staying(rtnl) {
+            return Err(ENODEV);
+        }
+        // SAFETY: The device is registered, and the RTNL is held.
+        unsafe {
+            if up {
+                return to_result(sys::dev_open(self.as_raw(), core::ptr::null_mut()));
+            }
+            sys::dev_close(self.as_raw());
+        }
+        Ok(())
     }
 
     /// Logs a line that begins with the device's name.
@@ -224,9 +180,18 @@ impl<T: Driver> Device<T> {
         Ok(())
     }
 
-    /// Changes the hardware address, and returns whether it was another.
-    pub fn set_address(&self, rtnl: &Rtnl, address: &T::Address) -> bool {
+    /// Changes the hardware address, and returns whether it was another. `is_permanent` says that
+    /// it is the device's own, and no administrator's choice.
+    pub fn set_address(&self, rtnl: &Rtnl, address: &T::Address, is_permanent: bool) -> bool {
         let (raw, new) = (self.as_raw(), address.as_bytes());
+        if is_permanent {
+            // SAFETY: The address fits, and the RTNL protects the field.
+            unsafe {
+                (&raw mut (*raw).perm_addr)
+                    .cast::<u8>()
+                    .copy_from_nonoverlapping(new.as_ptr(), new.len())
+            };
+        }
         // SAFETY: `dev_addr` has `MAX_ADDR_LEN` bytes, which the RTNL protects.
         if unsafe { core::slice::from_raw_parts((*raw).dev_addr, new.len()) } == new {
             return false;
@@ -396,87 +361,5 @@ impl<T: Driver> Drop for TxGuard<'_, T> {
     fn drop(&mut self) {
         // SAFETY: `lock_tx` took the lock.
         unsafe { sys::__netif_tx_unlock_bh(self.queue.raw) }
-    }
-}
-
-/// Where a device appears.
-pub struct Placement<'a> {
-    /// Its network namespace.
-    pub namespace: Namespace,
-    /// Its parent in sysfs.
-    pub parent: Option<&'a kernel::device::Device>,
-    /// Its number among the parent's ports, from zero.
-    pub port: u16,
-}
-
-/// A device that the stack knows. Dropping it takes the RTNL, stops the device and removes it.
-pub struct Registration<T: Driver> {
-    allocation: Arc<Allocation>,
-    _driver: PhantomData<Arc<T>>,
-}
-
-impl<T: Driver> Registration<T> {
-    /// Registers the driver's device, which can be tried once per device. Takes the RTNL.
-    pub fn new(driver: Arc<T>, placement: Placement<'_>) -> Result<Self> {
-        let device = driver.device();
-        let raw = device.as_raw();
-        let parent = placement.parent.map_or(ptr::null(), ptr::from_ref);
-        Rtnl::with(|_| {
-            // SAFETY: The private area began zeroed, and the RTNL orders attempts to claim it, so
-            // the fields are written on a device that the stack does not know. `placement` keeps
-            // the namespace and the parent alive until registration has tied the device to them.
-            unsafe {
-                let private = Private::<T>::of(raw);
-                if !(*private).device.is_null() {
-                    return Ok(Err(EBUSY));
-                }
-                private.write(Private {
-                    device,
-                    driver: driver.clone(),
-                });
-                sys::dev_net_set(raw, placement.namespace.as_raw());
-                // A `kernel::device::Device` is a transparent wrapper of `struct device`.
-                (*raw).dev.parent = parent.cast_mut().cast();
-                (*raw).dev_port = placement.port;
-                to_result(sys::register_netdevice(raw)).map(Ok)
-            }
-        })
-        // SAFETY: The area was written above. Releasing the RTNL has finished undoing a failed
-        // registration, so no callback is left.
-        .inspect_err(|_| drop(unsafe { Private::<T>::take_driver(raw) }))??;
-
-        Ok(Self {
-            allocation: device.allocation.clone(),
-            _driver: PhantomData,
-        })
-    }
-
-    /// The device that has this one's IP addresses: the bond that it is part of, or itself.
-    pub fn addressed_device(&self) -> Option<LowerDevice> {
-        let raw = self.allocation.as_raw();
-        let _rcu = kernel::sync::rcu::read_lock();
-        // SAFETY: The device is registered, and RCU keeps its master until that is held.
-        unsafe {
-            let master = sys::netdev_master_upper_dev_get_rcu(raw);
-            let device = if master.is_null() || sys::netif_is_l3_master(master) {
-                raw
-            } else {
-                master
-            };
-            sys::dev_hold(device);
-            LowerDevice::from_held(device)
-        }
-    }
-}
-
-impl<T: Driver> Drop for Registration<T> {
-    fn drop(&mut self) {
-        let raw = self.allocation.as_raw();
-        // SAFETY: The device is registered: without `rtnl_link_ops`, nobody else unregisters it.
-        // The call returns when the last reference, and so the last callback, has gone.
-        unsafe {
-            sys::unregister_netdev(raw);
-            drop(Private::<T>::take_driver(raw));
-        }
     }
 }

@@ -4,24 +4,31 @@
 //!
 //! A driver implements [`Driver`], holds a [`Device`], and is live while its [`Registration`] is.
 
+mod allocation;
 pub mod checksum;
 mod context;
 mod device;
 pub mod ethtool;
-mod kind;
+pub mod kind;
 pub mod lower;
 pub mod napi;
 pub mod notifier;
 mod operations;
 pub mod page_pool;
 pub mod received;
+mod refusal;
+mod registration;
 pub mod skb;
+pub mod sysfs;
 pub mod trace;
+mod upper;
 
+pub use allocation::Blank;
 pub use context::{Rtnl, Softirq};
-pub use device::{Config, Device, Level, Placement, Registration, TxGuard, TxQueue};
-pub use kind::LinkKind;
+pub use device::{Config, Device, Level, TxGuard, TxQueue};
 pub use operations::{Driver, Statistics};
+pub use refusal::Refusal;
+pub use registration::{Placement, Registration};
 
 /// The hardware type of IP over InfiniBand.
 pub const ARPHRD_INFINIBAND: u16 = sys::ARPHRD_INFINIBAND as u16;

@@ -17,6 +17,16 @@ impl Namespace {
         Self(unsafe { NonNull::new_unchecked(sys::get_net(&raw mut sys::init_net)) })
     }
 
+    /// Takes a reference, unless the namespace is being destroyed.
+    ///
+    /// # Safety
+    ///
+    /// `raw` must not have been freed.
+    pub unsafe fn from_raw(raw: *mut sys::net) -> Option<Self> {
+        // SAFETY: By the caller's guarantee.
+        NonNull::new(unsafe { sys::maybe_get_net(raw) }).map(Self)
+    }
+
     pub(crate) fn as_raw(&self) -> *mut sys::net {
         self.0.as_ptr()
     }
@@ -34,12 +44,18 @@ pub type DeviceId = usize;
 
 /// The name that a device had at some moment.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Name([u8; sys::IFNAMSIZ as usize]);
+pub struct Name(pub(crate) [u8; sys::IFNAMSIZ as usize]);
+
+impl Name {
+    /// Its bytes, which need not be text.
+    pub fn as_bytes(&self) -> &[u8] {
+        self.0.split(|&byte| byte == 0).next().unwrap_or_default()
+    }
+}
 
 impl fmt::Display for Name {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let name = self.0.split(|&byte| byte == 0).next().unwrap_or_default();
-        fmt::Display::fmt(BStr::from_bytes(name), f)
+        fmt::Display::fmt(BStr::from_bytes(self.as_bytes()), f)
     }
 }
 
@@ -132,7 +148,7 @@ impl LowerDevice {
     pub fn namespace(&self, _: &Rtnl) -> Option<Namespace> {
         // SAFETY: A namespace is not freed while one of its devices is referenced, and the RTNL
         // keeps the device in it.
-        NonNull::new(unsafe { sys::maybe_get_net(sys::dev_net(self.as_raw())) }).map(Namespace)
+        unsafe { Namespace::from_raw(sys::dev_net(self.as_raw())) }
     }
 
     /// Joins an IPv4 group, which opens the device's filter and tells switches by IGMP.

@@ -14,7 +14,7 @@ use kernel::{
 };
 
 use crate::{
-    device::Allocation,
+    allocation::Allocation,
     page_pool::{Fragment, PagePool},
     received::Received,
     Device, Driver, Softirq,

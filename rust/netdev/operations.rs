@@ -13,7 +13,10 @@ use kernel::{
 };
 use zerocopy::Immutable;
 
-use crate::{device::Private, ethtool::Ethtool, skb::SkBuff, Device, Rtnl, TxQueue};
+use crate::{
+    ethtool::Ethtool, registration::Private, skb::SkBuff, sysfs::File, Device, Refusal, Rtnl,
+    TxQueue,
+};
 
 pub use sys::rtnl_link_stats64 as Statistics;
 
@@ -28,6 +31,12 @@ pub trait Driver: Ethtool + Sized + Send + Sync + 'static {
 
     /// The device.
     fn device(&self) -> &Device<Self>;
+
+    /// The files to add to the device's directory in sysfs.
+    fn files(&self) -> impl Iterator<Item = &'static File<Self>>;
+
+    /// Reports that the stack has finished with a device that it knew. The RTNL is not held.
+    fn unregistered(&self);
 
     /// Brings the device up.
     fn open(self: &Arc<Self>, rtnl: &Rtnl) -> Result;
@@ -51,6 +60,9 @@ pub trait Driver: Ethtool + Sized + Send + Sync + 'static {
     /// Takes a request for an MTU within the device's range, and returns the one to use.
     fn change_mtu(&self, rtnl: &Rtnl, wanted: u32) -> Result<u32>;
 
+    /// Takes a request for another hardware address.
+    fn change_address(self: &Arc<Self>, rtnl: &Rtnl, wanted: Self::Address) -> Result<(), Refusal>;
+
     /// Fills in the standard counters. May not sleep.
     fn statistics(&self, statistics: &mut Statistics);
 
@@ -67,6 +79,7 @@ pub(crate) struct Tables<T>(PhantomData<T>);
 
 impl<T: Driver> Tables<T> {
     pub(crate) const DEVICE: &'static sys::net_device_ops = &sys::net_device_ops {
+        ndo_uninit: Some(Self::uninit),
         ndo_open: Some(Self::open),
         ndo_stop: Some(Self::stop),
         ndo_start_xmit: Some(Self::start_xmit),
@@ -74,6 +87,8 @@ impl<T: Driver> Tables<T> {
         ndo_tx_timeout: Some(Self::tx_timeout),
         ndo_set_rx_mode: Some(Self::set_rx_mode),
         ndo_change_mtu: Some(Self::change_mtu),
+        ndo_set_mac_address: Some(Self::set_mac_address),
+        ndo_get_iflink: Some(Self::get_iflink),
         ndo_get_stats64: Some(Self::get_stats64),
         // SAFETY: Every callback is optional, and zero is `None`.
         ..unsafe { core::mem::zeroed() }
@@ -86,6 +101,14 @@ impl<T: Driver> Tables<T> {
         // SAFETY: Every callback is optional, and zero is `None`.
         ..unsafe { core::mem::zeroed() }
     };
+
+    /// # Safety
+    ///
+    /// Only for the core to call, as `ndo_uninit`.
+    unsafe extern "C" fn uninit(dev: *mut sys::net_device) {
+        // SAFETY: The destructor has yet to run, and the core holds the RTNL.
+        unsafe { Private::<T>::get(dev).1.leave_parent(&Rtnl::assume()) }
+    }
 
     /// # Safety
     ///
@@ -169,6 +192,33 @@ impl<T: Driver> Tables<T> {
             (&raw mut (*dev).mtu).write_volatile(mtu);
             Ok(0)
         })
+    }
+
+    /// # Safety
+    ///
+    /// Only for the core to call, as `ndo_set_mac_address`.
+    unsafe extern "C" fn set_mac_address(dev: *mut sys::net_device, wanted: *mut c_void) -> c_int {
+        // SAFETY: The device is registered, and the core holds the RTNL. It lends a socket address
+        // with `addr_len` bytes after the family, any of which make a `T::Address`.
+        let ((driver, device), rtnl, wanted) = unsafe {
+            let data = wanted.byte_add(size_of::<sys::sa_family_t>());
+            let wanted = data.cast::<T::Address>().read_unaligned();
+            (Private::<T>::get(dev), Rtnl::assume(), wanted)
+        };
+        Refusal::log(driver.change_address(&rtnl, wanted), device)
+    }
+
+    /// # Safety
+    ///
+    /// Only for the core to call, as `ndo_get_iflink`.
+    unsafe extern "C" fn get_iflink(dev: *const sys::net_device) -> c_int {
+        // SAFETY: The device is registered, and holds its parent. A move to another namespace can
+        // change the field.
+        unsafe {
+            let (_, device) = Private::<T>::get(dev.cast_mut());
+            let link = device.parent().map_or(device, |parent| parent.device());
+            (&raw const (*link.as_raw()).ifindex).read_volatile()
+        }
     }
 
     /// # Safety

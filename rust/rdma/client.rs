@@ -2,7 +2,10 @@
 
 //! Being told of every adapter, present or to come.
 
-use core::ptr::{self, NonNull};
+use core::{
+    net::IpAddr,
+    ptr::{self, NonNull},
+};
 use kernel::{
     error::{from_result, to_result},
     prelude::*,
@@ -41,6 +44,26 @@ pub struct ConnectRequest {
     pub pkey: u16,
     /// The GID that it was sent to, if known.
     pub gid: Option<Gid>,
+    /// The IP address that it was sent to, if any.
+    pub address: Option<IpAddr>,
+}
+
+/// # Safety
+///
+/// `address` must be null, or point to a socket address that is as long as its family says.
+unsafe fn ip_address(address: *const sys::sockaddr) -> Option<IpAddr> {
+    // SAFETY: By the caller's guarantee. Each family's structure begins as `sockaddr_in` does.
+    unsafe {
+        let ipv4 = address.cast::<sys::sockaddr_in>().as_ref()?;
+        match ipv4.sin_family.into() {
+            sys::AF_INET => Some(ipv4.sin_addr.s_addr.to_ne_bytes().into()),
+            sys::AF_INET6 => {
+                let ipv6 = &*address.cast::<sys::sockaddr_in6>();
+                Some(ipv6.sin6_addr.in6_u.u6_addr8.into())
+            }
+            _ => None,
+        }
+    }
 }
 
 #[pin_data]
@@ -143,14 +166,28 @@ impl<T: Client> Registration<T> {
         port: u32,
         pkey: u16,
         gid: *const sys::ib_gid,
-        _: *const sys::sockaddr,
+        address: *const sys::sockaddr,
         attached: *mut c_void,
     ) -> *mut sys::net_device {
         // SAFETY: The core passes the data of an `add`, and holds off `remove` meanwhile. The GID
-        // is valid or null.
-        let (attached, gid) = unsafe { (&*attached.cast::<Attached<T>>(), gid.as_ref()) };
+        // and the address are valid or null.
+        let (attached, gid, address) = unsafe {
+            (
+                &*attached.cast::<Attached<T>>(),
+                gid.as_ref(),
+                ip_address(address),
+            )
+        };
         let gid = gid.copied().map(Gid::from_raw);
-        let found = T::find_netdev(&attached.attachment, &ConnectRequest { port, pkey, gid });
+        let found = T::find_netdev(
+            &attached.attachment,
+            &ConnectRequest {
+                port,
+                pkey,
+                gid,
+                address,
+            },
+        );
         found.map_or(ptr::null_mut(), LowerDevice::into_raw)
     }
 }

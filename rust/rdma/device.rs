@@ -9,7 +9,7 @@ use kernel::{
     str::CString,
     sync::{Arc, Completion},
 };
-use netdev::lower::LowerDevice;
+use netdev::lower::{LowerDevice, Namespace};
 use support::work::OrderedQueue;
 
 /// What the removal of a device waits for.
@@ -112,6 +112,22 @@ impl Device {
         Ok(name.try_into()?)
     }
 
+    /// The version of its firmware, which may be empty.
+    pub fn firmware_version(&self) -> Result<CString> {
+        let mut version = [0; sys::IB_FW_VERSION_NAME_MAX as usize];
+        // SAFETY: The device is valid, and the buffer has the size that providers expect.
+        unsafe { sys::ib_get_device_fw_str(self.as_raw(), version.as_mut_ptr()) };
+        let version = CStr::from_bytes_until_nul(&version).map_err(|_| EINVAL)?;
+        Ok(version.try_into()?)
+    }
+
+    /// The namespace that it has been given to, unless that is being destroyed.
+    pub fn namespace(&self) -> Option<Namespace> {
+        // SAFETY: The device leaves a namespace before that is freed, and only after its clients
+        // have been removed.
+        unsafe { Namespace::from_raw(sys::rdma_dev_net(self.as_raw())) }
+    }
+
     /// Its ports.
     pub fn ports(self: &Arc<Self>) -> impl Iterator<Item = Port> + '_ {
         let raw = self.as_raw();
@@ -162,6 +178,8 @@ pub struct PortAttributes {
     pub active_mtu: u32,
     /// The largest that it can be set to carry.
     pub max_mtu: u32,
+    /// The speed of its link in Mbit/s, if that is known.
+    pub speed: Option<u32>,
     pub(crate) gid_table_len: c_int,
 }
 
@@ -172,6 +190,7 @@ impl PortAttributes {
         lid: 0,
         active_mtu: Port::LARGEST_MTU,
         max_mtu: Port::LARGEST_MTU,
+        speed: None,
         gid_table_len: 0,
     };
 }
@@ -246,6 +265,9 @@ impl Port {
         let mut raw = sys::ib_port_attr::default();
         // SAFETY: By the invariants.
         to_result(unsafe { sys::ib_query_port(self.device.as_raw(), self.number, &mut raw) })?;
+        let mut speed = sys::ib_port_speed_info::default();
+        // SAFETY: Both structures are valid.
+        let has_speed = unsafe { sys::ib_port_attr_to_speed_info(&mut raw, &mut speed) } == 0;
         Ok(PortAttributes {
             state: match raw.state {
                 sys::IB_PORT_ACTIVE | sys::IB_PORT_ACTIVE_DEFER => PortState::Active,
@@ -255,6 +277,7 @@ impl Port {
             lid: raw.lid as u16,
             active_mtu: mtu_in_bytes(raw.active_mtu).unwrap_or(Self::SMALLEST_MTU),
             max_mtu: mtu_in_bytes(raw.max_mtu).unwrap_or(Self::LARGEST_MTU),
+            speed: has_speed.then(|| speed.rate.unsigned_abs().saturating_mul(100)),
             gid_table_len: raw.gid_tbl_len,
         })
     }

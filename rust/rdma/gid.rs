@@ -25,6 +25,17 @@ impl Gid {
         Ipv6Addr::from(self.0).to_ipv4_mapped()
     }
 
+    /// Its second half, which on InfiniBand names a port.
+    pub fn guid(self) -> u64 {
+        u128::from_be_bytes(self.0) as u64
+    }
+
+    /// The GID of another port on the same subnet.
+    pub fn with_guid(mut self, guid: u64) -> Self {
+        self.0[8..].copy_from_slice(&guid.to_be_bytes());
+        self
+    }
+
     /// Whether it names a group, in either form.
     #[inline]
     pub fn is_multicast(self) -> bool {

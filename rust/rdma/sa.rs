@@ -14,7 +14,7 @@ use kernel::{
 };
 use support::work::Flag;
 
-use crate::{Gid, InfinibandPath, SourceGid};
+use crate::{Gid, InfinibandPath, Port, SourceGid};
 
 /// The status of a request that has had no answer. Those of answers are zero or an errno.
 const PENDING: i32 = 1;
@@ -213,6 +213,18 @@ impl Group {
     /// Its longest datagram, in bytes.
     pub fn mtu(&self) -> Option<u32> {
         crate::device::mtu_in_bytes(self.path.mtu.into()).ok()
+    }
+}
+
+/// Whether anybody on this host has joined `group` through `port`.
+pub fn is_joined(port: &Port, group: Gid) -> bool {
+    let (device, mut record) = (port.device.as_raw(), Default::default());
+    if !port.is_infiniband() {
+        return false;
+    }
+    // SAFETY: The port is valid, and the core has a table for each that is on InfiniBand.
+    unsafe {
+        sys::ib_sa_get_mcmember_rec(device, port.number, &mut group.to_raw(), &mut record) == 0
     }
 }
 

@@ -32,14 +32,17 @@ impl SourceGid {
         })
     }
 
+    /// The entries that `port` has now.
+    pub fn all<'a>(port: &'a Port, attributes: &PortAttributes) -> impl Iterator<Item = Self> + 'a {
+        (0..attributes.gid_table_len).filter_map(|index| Self::at(port, index).ok())
+    }
+
     /// The RoCE v2 entries that `port` has now.
     pub fn all_roce_v2<'a>(
         port: &'a Port,
         attributes: &PortAttributes,
     ) -> impl Iterator<Item = Self> + 'a {
-        (0..attributes.gid_table_len)
-            .filter_map(|index| Self::at(port, index).ok())
-            .filter(|entry| entry.kind() == sys::IB_GID_TYPE_ROCE_UDP_ENCAP)
+        Self::all(port, attributes).filter(|entry| entry.kind() == sys::IB_GID_TYPE_ROCE_UDP_ENCAP)
     }
 
     fn kind(&self) -> sys::ib_gid_type {

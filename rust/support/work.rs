@@ -30,6 +30,12 @@ impl OrderedQueue {
         let queue = unsafe { sys::rs_alloc_ordered_workqueue(name.as_char_ptr()) };
         NonNull::new(queue).map(Self).ok_or(ENOMEM)
     }
+
+    /// Waits for all that has been queued.
+    pub fn flush(&self) {
+        // SAFETY: The queue is valid.
+        unsafe { sys::__flush_workqueue(self.0.as_ptr()) }
+    }
 }
 
 impl Deref for OrderedQueue {

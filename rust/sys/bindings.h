@@ -31,6 +31,7 @@
 #include <rdma/ib_verbs.h>
 #include <rdma/rdma_cm.h>
 
+#include "administration.h"
 #include "provider.h"
 
 static const netdev_features_t RS_NETIF_F_OFFLOADS =
@@ -90,12 +91,6 @@ static inline unsigned long rs_get_free_pages(unsigned int order)
 static inline void *rs_alloc_zeroed_page(void)
 {
 	return (void *)get_zeroed_page(GFP_KERNEL);
-}
-
-static inline struct net_device *rs_alloc_netdev(int priv_size, const char *name,
-						 void (*setup)(struct net_device *))
-{
-	return alloc_netdev(priv_size, name, NET_NAME_UNKNOWN, setup);
 }
 
 static inline bool rs_udp_gro_enabled(struct sock *sk)

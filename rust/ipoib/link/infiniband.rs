@@ -2,7 +2,7 @@
 
 //! A link on an InfiniBand port (RFC 4391). The subnet administrator supplies paths and groups.
 
-use kernel::{prelude::*, sync::Arc, time::Delta};
+use kernel::{fmt, prelude::*, sync::Arc, time::Delta};
 use netdev::Rtnl;
 use rdma::{
     sa::{self, PathQuery},
@@ -10,16 +10,16 @@ use rdma::{
     Gid, InfinibandPath, Path, Port, PortAttributes, PortState, SourceGid,
 };
 
-use super::{Answer, Answers, Identity, Link, Parameters};
+use super::{Answer, Answers, Identity, Link, Parameters, Wishes};
 use crate::{events::Events, problem::Problem, wire};
 
 mod group;
 mod groups;
+mod ledger;
 
+use group::Context;
 use groups::Groups;
-
-/// An interface's partition is the first in its port's table.
-const PKEY_INDEX: u16 = 0;
+pub(crate) use ledger::Ledger;
 
 /// Who we are on the fabric. Memberships do not outlast a change of it.
 #[derive(Clone, PartialEq)]
@@ -27,12 +27,14 @@ struct Member {
     source: SourceGid,
     lid: u16,
     pkey: u16,
+    pkey_index: u16,
 }
 
 pub(super) struct Infiniband {
     port: Port,
     pair: Arc<QueuePair>,
     events: Arc<Events>,
+    ledger: Arc<Ledger>,
     member: Result<Member, Problem>,
     identity: Identity,
     port_mtu: u32,
@@ -42,11 +44,17 @@ pub(super) struct Infiniband {
 }
 
 impl Infiniband {
-    pub(super) fn new(port: Port, pair: Arc<QueuePair>, events: Arc<Events>) -> Self {
+    pub(super) fn new(
+        port: Port,
+        pair: Arc<QueuePair>,
+        events: Arc<Events>,
+        ledger: Arc<Ledger>,
+    ) -> Self {
         Self {
             port,
             pair,
             events,
+            ledger,
             member: Err(Problem::PortDown),
             identity: Identity {
                 pkey: wire::DEFAULT_PKEY,
@@ -58,19 +66,47 @@ impl Infiniband {
         }
     }
 
-    /// Also notes what it finds in `identity`, which keeps the last values that were known.
-    fn survey(&mut self, attributes: &PortAttributes) -> Result<Member, Problem> {
-        let source =
-            SourceGid::at(&self.port, 0).inspect(|source| self.identity.gid = source.gid());
-        let pkey = self.port.pkey(PKEY_INDEX).ok().and_then(wire::full_pkey);
-        self.identity.pkey = pkey.unwrap_or(self.identity.pkey);
+    /// Like the next, this notes what it finds in `identity`, which keeps the last that was known.
+    fn find_source(
+        &mut self,
+        attributes: &PortAttributes,
+        guid: Option<u64>,
+    ) -> Result<SourceGid, Problem> {
+        let own = SourceGid::at(&self.port, 0);
+        let gid = own.as_ref().map_or(self.identity.gid, SourceGid::gid);
+        self.identity.gid = guid.map_or(gid, |guid| gid.with_guid(guid));
+        let own = own.map_err(|error| Problem::Failed("read the port's GID", error))?;
+        guid.map_or(Ok(own), |guid| {
+            SourceGid::all(&self.port, attributes)
+                .find(|source| source.gid() == self.identity.gid)
+                .ok_or(Problem::NoGuid(guid))
+        })
+    }
+
+    fn find_pkey_index(&mut self, pkey: Option<u16>) -> Result<u16, Problem> {
+        if let Some(pkey) = pkey {
+            self.identity.pkey = pkey;
+            return self
+                .port
+                .find_pkey(pkey)
+                .map_err(|_| Problem::NotInPartition(pkey));
+        }
+        let first = self.port.pkey(0).ok().and_then(wire::full_pkey);
+        self.identity.pkey = first.ok_or(Problem::NoPkey)?;
+        Ok(0)
+    }
+
+    fn survey(&mut self, attributes: &PortAttributes, wishes: Wishes) -> Result<Member, Problem> {
+        let source = self.find_source(attributes, wishes.guid);
+        let pkey_index = self.find_pkey_index(wishes.pkey);
         match attributes.state {
             PortState::Down => Err(Problem::PortDown),
             PortState::Unconfigured => Err(Problem::PortUnconfigured),
             PortState::Active => Ok(Member {
-                source: source.map_err(|error| Problem::Failed("read the port's GID", error))?,
+                source: source?,
                 lid: attributes.lid,
-                pkey: pkey.ok_or(Problem::NoPkey)?,
+                pkey: self.identity.pkey,
+                pkey_index: pkey_index?,
             }),
         }
     }
@@ -89,8 +125,8 @@ impl Infiniband {
 }
 
 impl Link for Infiniband {
-    fn update(&mut self, rtnl: &Rtnl, attributes: &PortAttributes) -> Identity {
-        let member = self.survey(attributes);
+    fn update(&mut self, rtnl: &Rtnl, attributes: &PortAttributes, wishes: Wishes) -> Identity {
+        let member = self.survey(attributes, wishes);
         if member != self.member {
             self.disconnect(rtnl);
         }
@@ -107,7 +143,12 @@ impl Link for Infiniband {
     fn connect(&mut self, _: &Rtnl) -> Result<Parameters, Problem> {
         let member = self.member.clone()?;
         let groups = self.groups.get_or_insert_with(|| {
-            Groups::new(member.clone(), self.pair.clone(), self.events.clone())
+            Groups::new(Context {
+                member: member.clone(),
+                pair: self.pair.clone(),
+                events: self.events.clone(),
+                ledger: self.ledger.clone(),
+            })
         });
         let broadcast = groups.broadcast().map_err(|failure| match failure {
             None => Problem::Joining,
@@ -131,7 +172,7 @@ impl Link for Infiniband {
             mtu: self.identity.mtu,
             qkey: broadcast.qkey,
             pkey: member.pkey,
-            pkey_index: PKEY_INDEX,
+            pkey_index: member.pkey_index,
             loopback: Path::Infiniband(loopback),
         })
     }
@@ -172,10 +213,22 @@ impl Link for Infiniband {
         self.groups.as_mut()?.poll(answers)
     }
 
-    fn subscribe(&mut self, wanted: &mut dyn Iterator<Item = Gid>) -> Result {
-        self.groups
-            .as_mut()
-            .map_or(Ok(()), |groups| groups.subscribe(wanted))
+    fn subscribe(&mut self, wanted: &mut dyn Iterator<Item = Gid>, umcast: bool) -> Result<bool> {
+        let mut has_all = true;
+        if let Some(groups) = &mut self.groups {
+            groups.subscribe(wanted, |group| {
+                let is_foreign =
+                    umcast && !self.ledger.contains(&group) && sa::is_joined(&self.port, group);
+                has_all &= !is_foreign;
+                is_foreign
+            })?;
+        }
+        Ok(has_all)
+    }
+
+    fn write_groups(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut groups = self.groups.iter().flat_map(Groups::iter);
+        groups.try_for_each(|group| f.write_fmt(fmt!("{group}\n")))
     }
 
     fn prune(&mut self, is_in_use: &mut dyn FnMut(&Gid) -> bool) {

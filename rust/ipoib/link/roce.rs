@@ -3,7 +3,7 @@
 //! A link on a RoCE v2 port. The Ethernet and IPv4 below it are the *underlay*.
 
 use core::net::Ipv4Addr;
-use kernel::{prelude::*, sync::Arc, time::Delta};
+use kernel::{fmt, prelude::*, sync::Arc, time::Delta};
 use netdev::{
     lower::{LowerDevice, Membership, Name},
     Rtnl,
@@ -14,7 +14,7 @@ use rdma::{
     Gid, Path, Port, PortAttributes, RocePath, SourceGid,
 };
 
-use super::{Answer, Answers, Identity, Link, Parameters};
+use super::{Answer, Answers, Identity, Link, Parameters, Wishes};
 use crate::{
     events::Events,
     problem::Problem,
@@ -26,6 +26,7 @@ mod mapping;
 use mapping::Destination;
 
 const IPV6_MIN_MTU: u32 = 1280;
+const GROUPS: [Ipv4Addr; 2] = [mapping::BROADCAST_GROUP, mapping::MULTICAST_GROUP];
 
 /// The device and address that we send from.
 struct Underlay {
@@ -95,8 +96,7 @@ impl Roce {
     /// The adapter filters by group, but only the underlay's IP stack speaks IGMP for it.
     fn join_groups(&mut self, rtnl: &Rtnl) -> Result {
         let device = &self.underlay.as_ref().map_err(|_| ENETDOWN)?.device;
-        let groups = [mapping::BROADCAST_GROUP, mapping::MULTICAST_GROUP];
-        for group in groups.into_iter().skip(self.groups.len()) {
+        for group in GROUPS.into_iter().skip(self.groups.len()) {
             self.groups.reserve(1, GFP_KERNEL)?;
             let attachment = self.pair.attach(Gid::from_ipv4(group), 0)?;
             self.groups
@@ -107,7 +107,7 @@ impl Roce {
 }
 
 impl Link for Roce {
-    fn update(&mut self, rtnl: &Rtnl, attributes: &PortAttributes) -> Identity {
+    fn update(&mut self, rtnl: &Rtnl, attributes: &PortAttributes, _: Wishes) -> Identity {
         let new = self.survey(rtnl, attributes);
         let is_same = matches!(
             (&self.underlay, &new),
@@ -171,6 +171,11 @@ impl Link for Roce {
             Some(Destination::Host(host)) => self.query_route(destination, host).err().map(failure),
             None => Some(Answer::Unreachable),
         }
+    }
+
+    fn write_groups(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut joined = GROUPS.into_iter().take(self.groups.len());
+        joined.try_for_each(|group| f.write_fmt(fmt!("{} member joined\n", Gid::from_ipv4(group))))
     }
 
     fn cancel_resolving(&mut self) {

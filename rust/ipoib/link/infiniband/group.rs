@@ -3,6 +3,7 @@
 //! Getting and keeping membership of one multicast group.
 
 use kernel::{
+    fmt,
     prelude::*,
     sync::Arc,
     time::{Delta, Instant, Monotonic},
@@ -13,7 +14,10 @@ use rdma::{
     Gid,
 };
 
-use super::Member;
+use super::{
+    ledger::{self, Ledger},
+    Member,
+};
 use crate::events::Events;
 
 /// The first failure is often only that the core has yet to learn where the administrator is.
@@ -25,6 +29,7 @@ pub(super) struct Context {
     pub(super) member: Member,
     pub(super) pair: Arc<QueuePair>,
     pub(super) events: Arc<Events>,
+    pub(super) ledger: Arc<Ledger>,
 }
 
 enum State {
@@ -52,16 +57,18 @@ pub(super) struct Group {
     pub(super) sending: bool,
     state: State,
     backoff: Delta,
+    _entry: Option<ledger::Entry>,
 }
 
 impl Group {
-    pub(super) fn new(gid: Gid) -> Self {
+    pub(super) fn new(gid: Gid, entry: Option<ledger::Entry>) -> Self {
         Self {
             gid,
             subscribed: false,
             sending: false,
             state: State::Idle,
             backoff: Delta::ZERO,
+            _entry: entry,
         }
     }
 
@@ -151,5 +158,21 @@ impl Group {
             };
         }
         Ok(Some(record))
+    }
+}
+
+impl fmt::Display for Group {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let role = if self.subscribed {
+            "member"
+        } else {
+            "send-only"
+        };
+        f.write_fmt(fmt!("{} {role} ", self.gid))?;
+        match &self.state {
+            State::Idle | State::Requested { .. } => f.write_str("joining"),
+            State::Joined { record, .. } => write!(f, "joined mlid {:#06x}", record.path.lid),
+            State::BackingOff { .. } => f.write_str("failed"),
+        }
     }
 }

@@ -3,19 +3,14 @@
 //! The groups of an interface. The broadcast group comes first: it defines the link, and is the
 //! pattern for the others.
 
-use kernel::{prelude::*, sync::Arc, time::Delta};
+use kernel::{prelude::*, time::Delta};
 use rdma::{
     sa::{self, PathQuery},
-    ud::QueuePair,
     Gid, Path,
 };
 
-use super::{
-    group::{Context, Group},
-    Member,
-};
+use super::group::{Context, Group};
 use crate::{
-    events::Events,
     link::{Answer, Answers},
     wire::{self, HardwareAddress},
 };
@@ -44,8 +39,9 @@ fn answer(outcome: &Result<sa::Group>) -> Answer {
 }
 
 impl Groups {
-    pub(super) fn new(member: Member, pair: Arc<QueuePair>, events: Arc<Events>) -> Self {
-        let mut broadcast = Group::new(HardwareAddress::broadcast(member.pkey).gid);
+    pub(super) fn new(context: Context) -> Self {
+        let Context { member, events, .. } = &context;
+        let mut broadcast = Group::new(HardwareAddress::broadcast(member.pkey).gid, None);
         broadcast.subscribed = true;
         events.subscriptions_changed.raise();
         events.membership_changed.raise();
@@ -55,16 +51,16 @@ impl Groups {
             probe: None,
             others: KVVec::new(),
             has_deadline: false,
-            context: Context {
-                member,
-                pair,
-                events,
-            },
+            context,
         }
     }
 
     pub(super) fn broadcast(&self) -> Result<sa::Group, Option<Error>> {
         self.link
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Group> {
+        Iterator::chain([&self.broadcast].into_iter(), &self.others)
     }
 
     fn find_or_add(&mut self, gid: Gid) -> Result<&mut Group> {
@@ -73,7 +69,8 @@ impl Groups {
             Err(_) if self.others.len() >= MAX_GROUPS => return Err(ENOSPC),
             Err(index) => {
                 self.others.reserve(1, GFP_KERNEL)?;
-                self.others.insert_within_capacity(index, Group::new(gid))?;
+                let group = Group::new(gid, Some(self.context.ledger.enter(gid)?));
+                self.others.insert_within_capacity(index, group)?;
                 index
             }
         };
@@ -107,7 +104,11 @@ impl Groups {
         known
     }
 
-    pub(super) fn subscribe(&mut self, wanted: &mut dyn Iterator<Item = Gid>) -> Result {
+    pub(super) fn subscribe(
+        &mut self,
+        wanted: &mut dyn Iterator<Item = Gid>,
+        mut is_left_out: impl FnMut(Gid) -> bool,
+    ) -> Result {
         self.changed();
         for group in &mut self.others {
             group.subscribed = false;
@@ -115,7 +116,7 @@ impl Groups {
         let mut result = Ok(());
         for gid in wanted.filter(wire::is_group) {
             let gid = wire::in_partition(gid, self.context.member.pkey);
-            if gid != self.broadcast.gid {
+            if gid != self.broadcast.gid && !is_left_out(gid) {
                 result = self
                     .find_or_add(gid)
                     .map(|group| group.subscribed = true)
