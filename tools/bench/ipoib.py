@@ -16,11 +16,14 @@ from .workloads import Traffic, round_trip
 WORKLOADS = "Workloads"
 RESOURCES = "Events, latency and memory"
 SWEEP = "By signal rate"
+CONNECTED = "Connected mode"
 UNTUNED = "Other conditions"
 SOFT_ROCE = "Soft-RoCE"
 
 BULK, SMALL, NO_WORSE = Target(ratio=2.5), Target(ratio=1.25), Target(ratio=1)
+CONNECTED_BULK = Target(ratio=1.5)
 DEFAULTS, ON_ROCE = Setup(), Setup(roce=True)
+ON_CONNECTIONS = Setup(connected=True, mtu=65520)
 RATES = (1, 2, 4, 8, 16, 32, 64, 128)
 UDP_HEADERS = 20 + 8
 LARGEST_DATAGRAM = 65535 - UDP_HEADERS
@@ -125,6 +128,30 @@ def _untuned() -> Iterator[Row]:
         )
 
 
+def _connected() -> Iterator[Row]:
+    for name, traffic, target in (
+        ("tcp4", tcp(), CONNECTED_BULK),
+        ("tcp6", replace(tcp(), to="ipv6"), CONNECTED_BULK),
+        ("tcp4-16-streams", tcp(16), CONNECTED_BULK),
+        ("udp-64", udp(64), NO_WORSE),
+        ("udp-4000", udp(4000), NO_WORSE),
+        ("udp-60000", udp(60000).scaled(1 / 8), NO_WORSE),
+        ("exchange", EXCHANGE, NO_WORSE),
+    ):
+        drivers = (IN_TREE, OURS, VETH) if name == "tcp4" else (IN_TREE, OURS)
+        yield _cost(f"connected-{name}", CONNECTED, traffic, target, ON_CONNECTIONS, drivers)
+    for condition, setup in (
+        ("mtu-9000", replace(ON_CONNECTIONS, mtu=9000)),
+        ("no-srq", replace(ON_CONNECTIONS, srq=False)),
+        ("to-in-tree", replace(ON_CONNECTIONS, far_driver=IN_TREE)),
+        ("from-in-tree", replace(ON_CONNECTIONS, near_driver=IN_TREE)),
+    ):
+        yield _cost(f"connected-{condition}-tcp4", CONNECTED, tcp(), NO_WORSE, setup)
+    # ib_ipoib fills its shared receive queue in either mode.
+    memory = partial(interface_kib, [tcp()])
+    yield Row("datagram-memory", CONNECTED, "KiB/interface", memory, Target(limit=2048), Setup(srq=True))
+
+
 def _soft_roce() -> Iterator[Row]:
     for kind, unit, measure, drivers in (
         ("send", "packets/s", soft_roce.packet_rate, [OURS, PERFTEST]),
@@ -138,4 +165,4 @@ def _soft_roce() -> Iterator[Row]:
         yield _cost(f"roce-{name}", SOFT_ROCE, traffic.scaled(1 / 4), Target(), ON_ROCE, [OURS])
 
 
-ROWS = [*_workloads(), *_resources(), *_sweep(), *_untuned(), *_soft_roce()]
+ROWS = [*_workloads(), *_resources(), *_sweep(), *_connected(), *_untuned(), *_soft_roce()]

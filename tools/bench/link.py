@@ -20,6 +20,8 @@ class Setup:
     roce: bool = False
     wall_clock: bool = False
     mtu: int = MTU
+    connected: bool = False
+    """Whether both ends are in connected mode. `mtu` is then set, and not the group's."""
     sges: int | None = None
     delay_us: int | None = None
     srq: bool | None = None

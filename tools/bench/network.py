@@ -31,6 +31,10 @@ class Network(ABC):
 
     def connect(self, driver: str) -> Link:
         simulator = self._attach(driver)
+        if self.setup.connected and driver != VETH:
+            for node in self.nodes:
+                setting = f"echo connected >/sys/class/net/ib0/mode; ip link set ib0 mtu {self.setup.mtu}"
+                self.guest.run(f"ip netns exec {node.name} sh -ec '{setting}'")
         bring_up(self.nodes)
         for node in self.nodes:
             if (mtu := node.link()["mtu"]) != self.setup.mtu:
@@ -70,7 +74,8 @@ class SimulatedNetwork(Network):
         given = {name: int(value) for name, value in settings.items() if value is not None}
         self._simulator = Simulator(guest, 1 + setup.far_adapters, **given)
         # A sweep would be charged to whichever driver was being measured.
-        self._simulator.manager.start(PARTITIONS.format(MTU_CODES[setup.mtu]), sweep_interval=0)
+        partitions = PARTITIONS.format(MTU_CODES[MTU if setup.connected else setup.mtu])
+        self._simulator.manager.start(partitions, sweep_interval=0)
         self._simulator.await_active()
 
     def _attach(self, driver: str) -> Simulator | None:
@@ -107,7 +112,7 @@ class SimulatedNetwork(Network):
         hcas, parameters = self._simulator.hcas, ""
         if module == OURS and len(adapters) < len(hcas):
             parameters = f"coexist=1 ports={','.join(hcas[index].name for index in adapters)}"
-        if module == IN_TREE and self.setup.srq is False:
+        if module == IN_TREE and self.setup.srq is False and not self.setup.connected:
             # With no SRQ it would size its completion queue for 128 connections.
             parameters = "max_nonsrq_conn_qp=0"
         self.guest.run(f"modprobe {module} {parameters}")
