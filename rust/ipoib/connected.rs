@@ -29,6 +29,9 @@ use dialer::Dialer;
 
 /// The largest MTU, on any adapter.
 pub(crate) const MAX_MTU: u32 = 65520;
+/// The largest TCP packet that we ask the stack for. Within the usual 64 KiB, one would hold only a
+/// single segment of connected mode.
+pub(crate) const LARGE_SEND: u32 = 256 << 10;
 /// We close a connection of ours when a whole period passes without a packet on it.
 const SWEEP_PERIOD: Delta = Delta::from_secs(300);
 
@@ -107,6 +110,12 @@ impl Connected {
         let next_sweep = (has_own || !self.acceptor.is_empty())
             .then(|| SWEEP_PERIOD - self.swept.get_or_insert_with(Instant::now).elapsed());
         next_step.or(next_sweep)
+    }
+
+    pub(crate) fn moderate(&mut self, interface: &Interface) {
+        for inlet in self.acceptor.inlets() {
+            inlet.moderate(interface);
+        }
     }
 
     /// Closes every connection. `senders` are those that the transmit path had.

@@ -237,11 +237,17 @@ impl Control {
             self.recover(interface);
         }
         if events.moderation_changed.take() {
-            // An adapter that cannot goes on interrupting at once, which is always right.
             let size = interface.tunables().recv_queue_size;
-            interface.moderation.update(size, |delay| {
-                let _ = interface.pair.moderate_receives(delay.frames, delay.micros);
+            let stream = &interface.interrupts.stream;
+            interface.moderation.update(stream, size, |delay| {
+                interface
+                    .pair
+                    .receive_interrupt()
+                    .moderate(delay.frames, delay.micros);
             });
+            if let Some(running) = &mut self.running {
+                running.data_path.moderate(interface);
+            }
         }
         if events.port_event.take() {
             self.handle_port_event(interface);

@@ -17,7 +17,7 @@ use support::{
     Counter,
 };
 
-use crate::{rx::Receiver, stats::Shared};
+use crate::{moderation::Stream, rx::Receiver, stats::Shared};
 
 /// News for the worker.
 pub(crate) struct Events {
@@ -122,6 +122,7 @@ pub(crate) struct Interrupts {
     /// The poll looks at the send queue when this has moved.
     pub(crate) sends: Shared,
     pub(crate) receives: Counter,
+    pub(crate) stream: Stream,
 }
 
 impl Interrupts {
@@ -130,6 +131,7 @@ impl Interrupts {
             napi,
             sends: Shared::default(),
             receives: Counter::default(),
+            stream: Stream::default(),
         };
         Ok(Arc::new(this, GFP_KERNEL)?)
     }

@@ -199,6 +199,8 @@ impl Interface {
         };
         self.is_connected.store(is_connected, Relaxed);
         self.wanted_mtu.store(mtu, Relaxed);
+        self.netdev
+            .set_send_size(rtnl, is_connected.then_some(connected::LARGE_SEND));
         self.netdev.keep_routes(rtnl, is_connected);
         let identity = *self.identity.lock();
         self.show(rtnl, &identity);
@@ -377,7 +379,7 @@ impl Driver for Interface {
 
     #[inline]
     fn can_segment(packet: &SkBuff) -> bool {
-        sender::segmentation_of(packet, size_of::<HardwareAddress>()).is_some()
+        sender::can_segment(packet)
     }
 
     fn tx_timeout(&self) {

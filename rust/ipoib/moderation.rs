@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Interrupt moderation for the receive queue.
+//! Interrupt moderation for the receive queues.
 //!
 //! A one-way stream of packets that come a little too slowly to batch costs an interrupt each.
 //! Only while one lasts is the adapter asked to hold interrupts back.
@@ -11,6 +11,8 @@ use kernel::{
 };
 use netdev::ethtool::Coalescing;
 use support::Counter;
+
+use crate::interface::Interface;
 
 mod window;
 
@@ -26,14 +28,19 @@ pub(crate) struct Delay {
     pub(crate) micros: u16,
 }
 
-/// What an administrator, the NAPI poll and the worker have each said.
+/// What an administrator has asked for.
 pub(crate) struct Moderation {
     is_adaptive: Atomic<bool>,
     frames: Atomic<u32>,
     micros: Atomic<u32>,
+}
+
+/// What the NAPI poll of one queue and the worker tell each other.
+#[derive(Default)]
+pub(crate) struct Stream {
     /// Nonzero from when the poll sees a stream, and from when the worker has acted on that.
-    stream_seen: Counter,
-    stream_applied: Counter,
+    seen: Counter,
+    applied: Counter,
 }
 
 impl Moderation {
@@ -42,8 +49,6 @@ impl Moderation {
             is_adaptive: Atomic::new(true),
             frames: Atomic::new(0),
             micros: Atomic::new(0),
-            stream_seen: Counter::default(),
-            stream_applied: Counter::default(),
         }
     }
 
@@ -65,8 +70,8 @@ impl Moderation {
     }
 
     /// Has `apply` tell the adapter what is wanted now.
-    pub(crate) fn update(&self, recv_queue_size: u32, apply: impl FnOnce(Delay)) {
-        let is_stream = self.stream_seen.get() != 0;
+    pub(crate) fn update(&self, stream: &Stream, recv_queue_size: u32, apply: impl FnOnce(Delay)) {
+        let is_stream = stream.seen.get() != 0;
         let (frames, micros) = if is_stream && self.adapts() {
             // The interrupt must come while most buffers are still free.
             (
@@ -80,7 +85,7 @@ impl Moderation {
             frames: frames as u16,
             micros: micros as u16,
         });
-        self.stream_applied.set(is_stream.into());
+        stream.applied.set(is_stream.into());
     }
 }
 
@@ -100,13 +105,14 @@ impl StreamDetector {
         }
     }
 
-    /// Notes a poll that found `count` packets. Returns whether the worker must update the adapter.
+    /// Notes a poll that found `count` packets, and tells the worker if the adapter must change.
     #[inline]
-    pub(crate) fn note(&mut self, moderation: &Moderation, count: u32, sent: &Counter) -> bool {
-        let was_stream = moderation.stream_seen.get() != 0;
-        let is_delayed = was_stream && moderation.stream_applied.get() != 0;
-        if !self.window.add_poll(count, is_delayed) {
-            return false;
+    pub(crate) fn note(&mut self, interface: &Interface, stream: &Stream, count: usize) {
+        let (moderation, sent) = (&interface.moderation, &interface.stats.tx.packets);
+        let was_stream = stream.seen.get() != 0;
+        let is_delayed = was_stream && stream.applied.get() != 0;
+        if count == 0 || !self.window.add_poll(count as u32, is_delayed) {
+            return;
         }
         let answers = sent.get().wrapping_sub(self.sent_before);
         let is_stream = moderation.adapts()
@@ -114,7 +120,9 @@ impl StreamDetector {
                 .window
                 .is_stream(answers, self.began.elapsed(), is_delayed);
         *self = Self::new(sent.get());
-        moderation.stream_seen.set(is_stream.into());
-        is_stream != was_stream
+        stream.seen.set(is_stream.into());
+        if is_stream != was_stream {
+            interface.events.moderation_changed.raise();
+        }
     }
 }

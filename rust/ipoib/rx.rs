@@ -60,6 +60,8 @@ impl Receiver {
             },
             detector: interface
                 .pair
+                .port()
+                .device()
                 .can_moderate()
                 .then(|| StreamDetector::new(sent)),
             send_interrupts: interface.interrupts.sends.get(),
@@ -99,14 +101,8 @@ impl Poller for Receiver {
         });
         self.merger.end_poll(context, stats);
 
-        if let Some(detector) = self.detector.as_mut().filter(|_| done > 0) {
-            if detector.note(
-                &interface.moderation,
-                done as u32,
-                &interface.stats.tx.packets,
-            ) {
-                interface.events.moderation_changed.raise();
-            }
+        if let Some(detector) = &mut self.detector {
+            detector.note(interface, &interface.interrupts.stream, done);
         }
         if self.queue.has_failed() {
             interface.events.queue_failed.raise();

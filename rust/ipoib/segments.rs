@@ -297,7 +297,10 @@ impl Template {
     ) -> Option<()> {
         let transport = usize::from(layout.transport_offset);
         let covered = match layout.transport {
-            Transport::Tcp => total_len.checked_sub(transport)?.try_into().ok()?,
+            // It may exceed 16 bits.
+            Transport::Tcp => {
+                Sum::from(u32::try_from(total_len.checked_sub(transport)?).ok()?).fold()
+            }
             Transport::Udp => word(head, transport + UDP_LENGTH)?,
         };
         self.pseudo_sum = Sum::from(self.load(head, layout)?) - covered;

@@ -70,6 +70,7 @@ impl<T: Driver> Device<T> {
         dev.watchdog_timeo =
             kernel::time::msecs_to_jiffies(config.watchdog.as_millis() as u32) as c_int;
         dev.hw_features = sys::RS_NETIF_F_OFFLOADS;
+        dev.tso_max_size = sys::GSO_MAX_SIZE;
         dev.tso_max_segs = config.max_segments;
         dev.gso_max_segs = dev.gso_max_segs.min(config.max_segments);
         dev.features = dev.hw_features | sys::RS_NETIF_F_HIGHDMA | sys::RS_NETIF_F_VLAN_CHALLENGED;
@@ -203,6 +204,19 @@ impl<T: Driver> Device<T> {
             unsafe { sys::call_netdevice_notifiers(sys::NETDEV_CHANGEADDR as c_ulong, raw) };
         }
         true
+    }
+
+    /// Sets the size of the TCP packets that the stack makes for the driver to segment. Without
+    /// one it is the usual 64 KiB.
+    pub fn set_send_size(&self, _: &Rtnl, size: Option<u32>) {
+        let size = size
+            .unwrap_or(sys::GSO_LEGACY_MAX_SIZE)
+            .clamp(sys::GSO_LEGACY_MAX_SIZE, sys::GSO_MAX_SIZE);
+        // SAFETY: The device is valid, and writers of these fields hold the RTNL.
+        unsafe {
+            (&raw mut (*self.as_raw()).gso_max_size).write_volatile(size);
+            (&raw mut (*self.as_raw()).gso_ipv4_max_size).write_volatile(size);
+        }
     }
 
     /// Whether packets come with their routes, which [`SkBuff::lower_route_mtu`] needs.

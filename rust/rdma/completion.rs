@@ -124,6 +124,22 @@ impl Drop for CompletionQueue {
 /// Asks for a receive completion event.
 pub struct ReceiveInterrupt(pub(crate) Arc<CompletionQueue>);
 
+impl Device {
+    /// Whether [`ReceiveInterrupt::moderate`] has any effect.
+    pub fn can_moderate(&self) -> bool {
+        self.operations().modify_cq.is_some()
+    }
+}
+
+impl ReceiveInterrupt {
+    /// Delays each event until there are `frames` completions, or the first is `micros` old. An
+    /// adapter that cannot goes on interrupting at once, which is always right.
+    pub fn moderate(&self, frames: u16, micros: u16) {
+        // SAFETY: The completion queue is valid.
+        unsafe { sys::rdma_set_cq_moderation(self.0.raw, frames, micros) };
+    }
+}
+
 impl netdev::napi::Interrupt for ReceiveInterrupt {
     #[inline]
     fn unmask(self) -> bool {

@@ -19,7 +19,7 @@ use crate::{
     completion::CompletionQueue,
     pair::{Generation, Pair, Parts},
     send::{self, SendCounters, SendQueue},
-    AddressHandle, Direction, Gid, Port, ProtectionDomain,
+    AddressHandle, Direction, Gid, Port, ProtectionDomain, ReceiveInterrupt,
 };
 
 mod receive;
@@ -164,17 +164,9 @@ impl QueuePair {
         self.offloads_checksums
     }
 
-    /// Whether the adapter has [`Self::moderate_receives`].
-    pub fn can_moderate(&self) -> bool {
-        self.port.device.operations().modify_cq.is_some()
-    }
-
-    /// Delays each receive event until there are `frames` completions, or the first is `micros` old.
-    pub fn moderate_receives(&self, frames: u16, micros: u16) -> Result {
-        // SAFETY: The completion queue is valid.
-        to_result(unsafe {
-            sys::rdma_set_cq_moderation(self.inner.parts.receive_completions.raw, frames, micros)
-        })
+    /// The events of its receive queue.
+    pub fn receive_interrupt(&self) -> ReceiveInterrupt {
+        ReceiveInterrupt(self.inner.parts.receive_completions.clone())
     }
 
     /// What its send queues have done.

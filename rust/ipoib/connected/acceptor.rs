@@ -83,6 +83,11 @@ impl Acceptor {
         self.guests.len() == 0
     }
 
+    pub(super) fn inlets(&mut self) -> impl Iterator<Item = &mut Inlet> {
+        let own = (self.guests.iter_mut()).filter_map(|(_, guest)| guest.inlet.as_mut());
+        Iterator::chain(self.shared.iter_mut().map(|(_, inlet)| inlet), own)
+    }
+
     /// Acts on the news, and returns when to look again if no more comes.
     pub(super) fn maintain(&mut self, interface: &Arc<Interface>) -> Option<Delta> {
         for number in self.news.clone().take() {

@@ -74,6 +74,13 @@ impl DataPath {
         self.connected.is_some()
     }
 
+    /// Brings the interrupts of connections into line with what is wanted.
+    pub(super) fn moderate(&mut self, interface: &Interface) {
+        if let Some(connected) = &mut self.connected {
+            connected.moderate(interface);
+        }
+    }
+
     /// Does what is due, and returns when more is.
     pub(super) fn maintain(&mut self, interface: &Arc<Interface>) -> Option<Delta> {
         self.connected.as_mut()?.maintain(interface)

@@ -21,18 +21,27 @@ use rdma::{
 };
 
 use super::{begin_packet, COPY_BREAK};
-use crate::{interface::Interface, stats::RxDrop, wire::Encapsulation};
+use crate::{
+    interface::Interface,
+    moderation::{Delay, Stream, StreamDetector},
+    stats::RxDrop,
+    wire::Encapsulation,
+};
 
 /// A receive queue that is being polled.
 pub(crate) struct Inlet {
     polling: Option<Enabled<Receiver>>,
     shared: Arc<Shared>,
+    interrupt: ReceiveInterrupt,
+    /// What the adapter was last told.
+    delay: Delay,
 }
 
 struct Shared {
     napi: Arc<Napi<Receiver>>,
     /// Counts the times that polling has emptied the queue, or gone all the way round it.
     rounds: Atomic<u64>,
+    stream: Stream,
 }
 
 impl CompletionHandler for Shared {
@@ -50,20 +59,40 @@ impl Inlet {
         let shared = Shared {
             napi: Napi::new(&interface.netdev)?,
             rounds: Atomic::new(0),
+            stream: Stream::default(),
         };
         let shared = Arc::new(shared, GFP_KERNEL)?;
         let (queue, other) = make(Direction {
             size: interface.tunables().recv_queue_size,
             handler: shared.clone(),
         })?;
+        let interrupt = queue.interrupt();
+        let can_moderate = interface.pair.port().device().can_moderate();
         let receiver = Receiver {
             queue,
+            detector: can_moderate.then(|| StreamDetector::new(interface.stats.tx.packets.get())),
             in_this_round: 0,
             shared: shared.clone(),
             interface: interface.clone(),
         };
         let polling = Some(shared.napi.enable(receiver).map_err(|_| EBUSY)?);
-        Ok((Self { polling, shared }, other))
+        let mut this = Self {
+            polling,
+            shared,
+            interrupt,
+            delay: Delay::default(),
+        };
+        this.moderate(interface);
+        Ok((this, other))
+    }
+
+    pub(crate) fn moderate(&mut self, interface: &Interface) {
+        let size = interface.tunables().recv_queue_size;
+        (interface.moderation).update(&self.shared.stream, size, |delay| {
+            if core::mem::replace(&mut self.delay, delay) != delay {
+                self.interrupt.moderate(delay.frames, delay.micros);
+            }
+        });
     }
 
     /// Stands for the completions that are in the queue now.
@@ -93,6 +122,8 @@ impl Drop for Inlet {
 
 struct Receiver {
     queue: KBox<ReceiveQueue>,
+    /// Absent if the adapter cannot moderate its interrupts.
+    detector: Option<StreamDetector>,
     in_this_round: usize,
     shared: Arc<Shared>,
     interface: Arc<Interface>,
@@ -103,25 +134,29 @@ impl Poller for Receiver {
 
     fn poll(&mut self, context: &Context, budget: usize) -> usize {
         // Other instances count too, so these are added once for each poll.
-        let stats = &self.interface.stats.connected;
+        let interface = &*self.interface;
+        let stats = &interface.stats.connected;
         let (mut packets, mut bytes) = (0, 0);
-        let done = self.queue.poll(budget, |message| {
+        let done = self.queue.poll(budget, |message, is_alone| {
             let len = message.len().wrapping_sub(Encapsulation::LEN);
-            match deliver(context, message) {
+            match deliver(context, message, is_alone) {
                 Ok(()) => (packets, bytes) = (packets + 1, bytes + len as u64),
-                Err(cause) => self.interface.stats.rx.count_drop(cause),
+                Err(cause) => interface.stats.rx.count_drop(cause),
             }
         });
         stats.rx_packets.add(packets);
         stats.rx_bytes.add(bytes);
 
+        if let Some(detector) = &mut self.detector {
+            detector.note(interface, &self.shared.stream, done);
+        }
         self.in_this_round += done;
         if done < budget || self.in_this_round >= self.queue.size() {
             self.in_this_round = 0;
             self.shared.rounds.fetch_add(1, Full);
         }
         if self.queue.has_failed() {
-            self.interface.events.queue_failed.raise();
+            interface.events.queue_failed.raise();
         }
         done
     }
@@ -133,9 +168,10 @@ impl Poller for Receiver {
 }
 
 #[inline]
-fn deliver(context: &Context, mut message: Message<'_>) -> Result<(), RxDrop> {
+fn deliver(context: &Context, mut message: Message<'_>, is_alone: bool) -> Result<(), RxDrop> {
     let mut packet = begin_packet(context, message.part(), PacketType::Host)?;
-    if message.len() > Encapsulation::LEN + COPY_BREAK {
+    let is_small = message.len() <= Encapsulation::LEN + COPY_BREAK;
+    if !is_small {
         // No adapter verifies checksums on a connection, and we add up faster than the stack.
         let mut sum = context.may_verify().then(Sum::default);
         let mut start = Encapsulation::LEN;
@@ -152,6 +188,6 @@ fn deliver(context: &Context, mut message: Message<'_>) -> Result<(), RxDrop> {
             packet.set_sum(sum);
         }
     }
-    packet.deliver(context, false);
+    packet.deliver(context, is_alone && is_small);
     Ok(())
 }

@@ -17,6 +17,7 @@ use rdma::{
 use crate::{
     segments::{Layout, Segment, Template},
     stats::TxStats,
+    wire::{HardwareAddress, LinkHeader},
 };
 
 pub(crate) struct Sender {
@@ -68,7 +69,7 @@ impl Headers for Segmenter {
 /// The layout and the segment size of a GSO packet that we can segment, whose datagram begins
 /// `start` bytes in.
 #[inline]
-pub(crate) fn segmentation_of(packet: &SkBuff, start: usize) -> Option<(Layout, NonZeroU16)> {
+fn segmentation_of(packet: &SkBuff, start: usize) -> Option<(Layout, NonZeroU16)> {
     let how = packet.segmentation()?;
     let datagram = packet.head().get(start..)?;
     let layout = Layout::with_transport(
@@ -78,6 +79,15 @@ pub(crate) fn segmentation_of(packet: &SkBuff, start: usize) -> Option<(Layout, 
     )?;
     let has_payload = packet.len() > start + usize::from(layout.len);
     (layout.is_ipv6 == how.is_ipv6 && has_payload).then_some((layout, how.segment_len))
+}
+
+/// Whether we should segment a GSO packet that still has its link header.
+#[inline]
+pub(crate) fn can_segment(packet: &SkBuff) -> bool {
+    // Pages that can change may all have to be copied to one place, and none so large can be had.
+    let is_too_large =
+        packet.len() > (1 << 16) + size_of::<LinkHeader>() && packet.has_shared_pages();
+    !is_too_large && segmentation_of(packet, size_of::<HardwareAddress>()).is_some()
 }
 
 /// The longest request that `packet` makes.

@@ -254,8 +254,9 @@ impl ReceiveQueue {
     }
 
     /// Gives up to `budget` messages to `receive`, and returns how many completions that took.
+    /// It is also told whether the message is the only one that there is.
     #[inline]
-    pub fn poll(&mut self, budget: usize, mut receive: impl FnMut(Message<'_>)) -> usize {
+    pub fn poll(&mut self, budget: usize, mut receive: impl FnMut(Message<'_>, bool)) -> usize {
         let mut batch = [MaybeUninit::uninit(); BATCH];
         // A small queue cannot spare a whole batch.
         let chain_len = (self.slots.len() / 4).clamp(1, BATCH);
@@ -263,10 +264,11 @@ impl ReceiveQueue {
         while done < budget {
             let wanted = (budget - done).min(BATCH);
             let completions = self.completions.poll(&mut batch[..wanted]);
+            let is_alone = done == 0 && completions.len() == 1 && wanted > 1;
             for completion in completions {
                 // SAFETY: It comes from a poll of our queue.
                 if let Some(message) = unsafe { self.complete(completion) } {
-                    receive(message);
+                    receive(message, is_alone);
                 }
             }
             if self.idle.len() >= chain_len && !self.failed {
