@@ -149,7 +149,9 @@ def _connected() -> Iterator[Row]:
         yield _cost(f"connected-{condition}-tcp4", CONNECTED, tcp(), NO_WORSE, setup)
     # ib_ipoib fills its shared receive queue in either mode.
     memory = partial(interface_kib, [tcp()])
-    yield Row("datagram-memory", CONNECTED, "KiB/interface", memory, Target(limit=2048), Setup(srq=True))
+    yield Row(
+        "datagram-memory", CONNECTED, "KiB/interface", memory, Target(limit=2048), Setup(srq=True)
+    )
 
 
 def _soft_roce() -> Iterator[Row]:

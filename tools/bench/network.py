@@ -33,7 +33,9 @@ class Network(ABC):
         simulator = self._attach(driver)
         if self.setup.connected and driver != VETH:
             for node in self.nodes:
-                setting = f"echo connected >/sys/class/net/ib0/mode; ip link set ib0 mtu {self.setup.mtu}"
+                setting = (
+                    f"echo connected >/sys/class/net/ib0/mode; ip link set ib0 mtu {self.setup.mtu}"
+                )
                 self.guest.run(f"ip netns exec {node.name} sh -ec '{setting}'")
         bring_up(self.nodes)
         for node in self.nodes:

@@ -101,7 +101,12 @@ def test_modes_change_under_traffic(mixed):
     """Nobody flushes anything: the new address is announced."""
     near, far, _ = mixed
     near.start(f"traffic flood {far.ipv4} --size 1500 --burst 8")
-    for node, mode in (far, "datagram"), (far, "connected"), (near, "datagram"), (near, "connected"):
+    for node, mode in (
+        (far, "datagram"),
+        (far, "connected"),
+        (near, "datagram"),
+        (near, "connected"),
+    ):
         near.guest.run(setting_mode(node, mode))
         counter = "cm_rx_packets" if mode == "connected" else "rx_packets"
         far.await_count(counter, since=far.counters(), amount=20)

@@ -7,7 +7,7 @@ import re
 
 import pytest
 
-from .harness.connected import MAX_MTU, path_mtu, pinging, set_mode
+from .harness.connected import MAX_MTU, path_mtu, pinging, set_mode, setting_mode
 from .harness.fabric import MTU, bring_up
 from .harness.infiniband import SimulatedFabric
 from .harness.node import Counters
@@ -37,6 +37,11 @@ def watching(nodes, *steps):
     return [counters[at : at + len(nodes)] for at in range(0, len(counters), len(nodes))]
 
 
+def idling(seconds):
+    """The subnet manager's sweeps would be most of the cost."""
+    return f"pkill -STOP opensm; sleep {seconds}; pkill -CONT opensm\n"
+
+
 def flooding(near, far, options):
     return near.inside(f"traffic flood {far.ipv4} {options}")
 
@@ -44,7 +49,9 @@ def flooding(near, far, options):
 def aliases(near, far, numbers):
     """Neighbours that are all the peer. Their reserved flags differ, so each gets a connection."""
     rest = far.hardware_address()[1:].hex(":")
-    near.ip(*(f"neighbour add 2001:db8::1:{n:x} lladdr {0x80 + n:x}:{rest} dev ib0" for n in numbers))
+    near.ip(
+        *(f"neighbour add 2001:db8::1:{n:x} lladdr {0x80 + n:x}:{rest} dev ib0" for n in numbers)
+    )
 
 
 def spreading(near, addresses, count):
@@ -75,7 +82,9 @@ def test_each_connection_signals_selectively(timed_infiniband, rate):
 def test_idle_connections_are_retired(timed_infiniband):
     near, far = connect(timed_infiniband)
     ping = pinging(near, far.ipv4, BIG)
-    steps = watching([near, far], ping, f"for _ in 1 2 3 4; do sleep 250; {ping}; done", "sleep 610", ping)
+    steps = watching(
+        [near, far], ping, f"for _ in 1 2 3; do {idling(250)}{ping}; done", idling(610), ping
+    )
     opened = steps[0][0]["cm_opened"]
     counts = [[(it["cm_outbound"], it["cm_inbound"]) for it in step] for step in steps]
     assert counts == [[(n, n)] * 2 for n in (1, 1, 0, 1)]
@@ -85,24 +94,23 @@ def test_idle_connections_are_retired(timed_infiniband):
 
 def test_datagrams_serve_beyond_the_limit(timed_infiniband):
     first, busy, second = connect(timed_infiniband, 3, max_conn_qp=1)
-    hold = pinging(first, busy.ipv4, BIG)
-    *_, (full, refused) = watching(
+    (_, before), (full, refused), (_, after) = watching(
         [busy, second],
-        "sleep 1000",
-        hold,
+        pinging(first, busy.ipv4, BIG),
         second.inside(f"traffic tcp {busy.name} {busy.ipv4} --kib 1000"),
+        # Once there is room, the next packets ask again.
+        f"{setting_mode(first, 'datagram')}sleep 61; {pinging(second, busy.ipv4, BIG)}; sleep 1",
     )
     assert (full["cm_inbound"], full["cm_outbound"], refused["cm_outbound"]) == (1, 1, 0)
-    assert 0 < full["cm_refused"] == refused["cm_failures"] < 10
+    assert 0 < full["cm_refused"] == (refused - before)["cm_failures"] < 10
     assert any("refused a connection: there are max_conn_qp" in line for line in busy.log())
-
-    # Once there is room, the next packets ask again.
-    (after,) = watching([second], f"sleep 1000; {pinging(second, busy.ipv4, BIG)}; sleep 1")[0]
     assert after["cm_outbound"] == 1
 
 
 def test_without_a_shared_queue_and_with_two_sges(timed_testbed):
-    near, far = connect(timed_testbed.fabric(NoSharedQueue), max_nonsrq_conn_qp=3, recv_queue_size=16)
+    near, far = connect(
+        timed_testbed.fabric(NoSharedQueue), max_nonsrq_conn_qp=3, recv_queue_size=16
+    )
     assert near.link()["mtu"] == 2 * 8192 - 16
     aliases(near, far, range(1, 5))
     (_, busy), (_, full), (_, idle) = watching(
@@ -110,7 +118,7 @@ def test_without_a_shared_queue_and_with_two_sges(timed_testbed):
         near.inside(f"traffic tcp {far.name} {far.ipv4} --kib 2000\n")
         + near.inside(f"traffic udp {far.name} {far.ipv4} --sizes 1,9000,16340,60000"),
         f"{spreading(near, 4, 4)}; sleep 1",
-        "sleep 1000",
+        f"{setting_mode(near, 'datagram')}sleep 1",
     )
     assert busy["rx_bytes"] / busy["cm_rx_packets"] > 2 * MTU
     assert (full["cm_inbound"], full["cm_refused"], idle["cm_inbound"]) == (3, 2, 0)
@@ -212,7 +220,8 @@ def test_every_mix_of_modes_with_the_in_tree_driver(timed_infiniband):
         assert not counters.nonzero("tx_dropped", "rx_dropped", "cm_failures", "cm_errors")
         if connections == (1, 1):
             assert (ours.link()["mtu"], path_mtu(ours, theirs.ipv4)) == (MAX_MTU, None)
-            _, (idle,) = watching([ours], pinging(theirs, ours.ipv4, BIG), "sleep 1000")
+            # ib_ipoib may keep its own for longer.
+            _, (idle,) = watching([ours], pinging(theirs, ours.ipv4, BIG), idling(910))
             assert (idle["cm_outbound"], idle["cm_inbound"]) == (0, 0)
 
 
@@ -227,6 +236,8 @@ def test_tracepoints(timed_nodes):
     """)
     qpn = hex(int.from_bytes(near.hardware_address()[1:4]))
     posted = re.findall(rf"ipoib_rs_post: dev=ib0 qpn={qpn} first=\d+ count=(\d+) signaled=", trace)
-    retired = re.findall(rf"_completion: dev=ib0 qpn={qpn} last=\d+ retired=(\d+) succeeded=1", trace)
+    retired = re.findall(
+        rf"_completion: dev=ib0 qpn={qpn} last=\d+ retired=(\d+) succeeded=1", trace
+    )
     assert sum(map(int, posted)) == sum(map(int, retired)) >= 900
     assert trace.count("ipoib_rs_stop: dev=ib0") == trace.count("ipoib_rs_wake: dev=ib0") > 0
