@@ -7,16 +7,22 @@ import pytest
 
 from vm import Guest, Machine, build_image
 
-from .harness.bounced import BOUNCING, Bounced
+from .harness.bounced import Bounced
 from .harness.fabric import Fabric
 from .harness.infiniband import InfiniBand
 from .harness.node import Node
 from .harness.roce import SoftRoce
-from .harness.testbed import Testbed
+from .harness.testbed import DEBUG_MACHINE, Testbed
 
 pytest_plugins = ["testing.harness.verdict", "testing.harness.hwsim_fixtures"]
 
 FABRICS: dict[str, type[Fabric]] = {"roce": SoftRoce, "ib": InfiniBand}
+FABRIC_FIXTURES = {
+    "roce": {"roce", "roce_nodes"},
+    "ib": {"bounced", "ib_fabric", "timed_infiniband"},
+    "hwsim": {"infiniband"},
+}
+CONNECTED = {"connected_fabric", "ib_fabric", "roce_nodes", "timed_nodes"}
 TESTBED = pytest.StashKey[Testbed]()
 
 
@@ -38,7 +44,7 @@ def _lend(testbed: Testbed, request: pytest.FixtureRequest) -> Iterator[Testbed]
 
 @pytest.fixture(scope="session")
 def debug_testbed() -> Iterator[Testbed]:
-    yield from _testbed("debug", Machine(kernel_arguments=[BOUNCING]))
+    yield from _testbed("debug", DEBUG_MACHINE)
 
 
 @pytest.fixture(scope="session")
@@ -129,20 +135,30 @@ def rate(request: pytest.FixtureRequest) -> int:
     return int(request.param)
 
 
+def _fabric_of(item: pytest.Function) -> str:
+    used = set(item.fixturenames)
+    if "fabric_kind" in used:
+        return str(item.callspec.params["fabric_kind"])
+    return next((kind for kind, fixtures in FABRIC_FIXTURES.items() if used & fixtures), "")
+
+
+def _batch_of(item: pytest.Function) -> str:
+    """The tests of a batch run on one worker, so that no other makes the same guest or fabric."""
+    if "timed_testbed" in item.fixturenames:
+        return "timed"
+    if "testbed" in item.fixturenames:
+        return _fabric_of(item) or "debug"
+    return item.path.stem
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items: list[pytest.Function]) -> None:
     """Puts the tests that can share a guest and a fabric next to each other."""
-
-    def sharing(item: pytest.Function) -> tuple[bool, bool, str, bool]:
-        used = set(item.fixturenames)
-        kind = "roce" if used & {"roce", "roce_nodes"} else ""
-        if used & {"bounced", "ib_fabric", "timed_infiniband"}:
-            kind = "ib"
-        if "fabric_kind" in used:
-            kind = str(item.callspec.params["fabric_kind"])
-        connected = bool(used & {"connected_fabric", "ib_fabric", "roce_nodes", "timed_nodes"})
-        return "timed_testbed" in used, "testbed" in used, kind, not connected
-
-    items.sort(key=sharing)
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(_batch_of(item)))
+    items.sort(
+        key=lambda it: (_batch_of(it), _fabric_of(it), CONNECTED.isdisjoint(it.fixturenames))
+    )
 
 
 @pytest.hookimpl(trylast=True)

@@ -8,8 +8,6 @@ from .harness.hwsim import DEFAULT_PARTITION
 from .harness.polling import eventually
 from .harness.probe import GRH_SIZE, MULTICAST_QP, QKEY, Arrived, Event, Send, State, Status
 
-pytest_plugins = ["testing.harness.hwsim_fixtures"]
-
 OK = Status.SUCCESS
 MESSAGE = bytes(range(200))
 LINK_LOCAL = 0xFE80 << 112

@@ -7,8 +7,6 @@ import pytest
 from .harness.hwsim import DEBUGFS
 from .harness.probe import GRH_SIZE, QKEY, Send, State, Status
 
-pytest_plugins = ["testing.harness.hwsim_fixtures"]
-
 OK = Status.SUCCESS
 
 

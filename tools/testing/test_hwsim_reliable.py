@@ -5,8 +5,6 @@ import pytest
 from .harness.polling import eventually
 from .harness.probe import Event, Send, State, Status
 
-pytest_plugins = ["testing.harness.hwsim_fixtures"]
-
 OK = Status.SUCCESS
 # Its length is a prime, so a piece in the wrong place shows.
 PATTERN = bytes(range(251))

@@ -22,6 +22,10 @@ echo 1 >ipv6/conf/default/keep_addr_on_down
 """
 
 
+def loading(module: str = "ipoib_rs", /, **parameters: int) -> str:
+    return " ".join(["modprobe", module, *(f"{name}={it}" for name, it in parameters.items())])
+
+
 class Fabric(ABC):
     """Three nodes on a switch. A port takes seconds to make, so they last from test to test."""
 
@@ -51,8 +55,7 @@ class Fabric(ABC):
         """Leaves the guest as it was found. The driver is not loaded."""
 
     def load_driver(self, **parameters: int) -> None:
-        settings = " ".join(f"{name}={value}" for name, value in parameters.items())
-        self.guest.run(f"modprobe ipoib_rs {settings}")
+        self.guest.run(loading(**parameters))
 
     def unload_driver(self) -> None:
         self.guest.run("[[ ! -e /sys/module/ipoib_rs ]] || rmmod ipoib_rs")

@@ -172,10 +172,13 @@ class SubnetManager:
     def await_log(self, text: str = "SUBNET UP") -> None:
         eventually(self.log, lambda log: text in log)
 
+    def applying(self, partitions: str) -> str:
+        """A script that has it apply another partitions.conf, which it does in the background."""
+        return self._writing("partitions", partitions) + f"kill -HUP {self._pid}"
+
     def set_partitions(self, partitions: str) -> None:
-        """Has it apply another partitions.conf, which it does in the background."""
         assert self.configuration
-        self.guest.run(self._writing("partitions", partitions) + f"kill -HUP {self._pid}")
+        self.guest.run(self.applying(partitions))
         self.configuration = partitions, self.configuration[1]
 
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from vm import Guest
 
-from .fabric import Fabric
+from .fabric import Fabric, loading
 from .hwsim import DEFAULT_PARTITION, Hca, Simulator
 from .node import Node
 from .polling import eventually
@@ -32,7 +32,7 @@ def _adding_namespace(node: Node) -> str:
 def use_connected_mode(nodes: Sequence[Node]) -> None:
     script = "echo connected >/sys/class/net/ib0/mode; ip link set ib0 mtu 65520; ip n flush all"
     for node in nodes:
-        node.guest.run(f"ip netns exec {node.name} sh -ec '{script}'")
+        node.guest.run(node.with_sysfs(script))
 
 
 class SimulatedFabric(Fabric):
@@ -73,8 +73,7 @@ class SimulatedFabric(Fabric):
 
     def load_in_tree_driver(self, nodes: Sequence[Node], **parameters: int) -> None:
         """Loads ib_ipoib, and gives these nodes its interfaces. Call this before loading ours."""
-        settings = " ".join(f"{name}={value}" for name, value in parameters.items())
-        self.guest.run(f"modprobe ib_ipoib {settings}")
+        self.guest.run(loading("ib_ipoib", **parameters))
         self.adopt(nodes)
 
     def unload_driver(self) -> None:

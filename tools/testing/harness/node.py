@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,7 +44,14 @@ class Node:
 
     def inside(self, command: str) -> str:
         """Makes one command of a script run in the namespace."""
-        return f"nsenter --net=/run/netns/{self.name} {command}"
+        # Being static, BusyBox starts in a third of the time. A path keeps it from its own applets.
+        program = command.split()[0]
+        command = command.replace(program, shutil.which(program) or program, 1)
+        return f"busybox nsenter --net=/run/netns/{self.name} {command}"
+
+    def with_sysfs(self, script: str) -> str:
+        """Makes a script run in the namespace, with the node's own /sys."""
+        return f"ip netns exec {self.name} bash -ec {shlex.quote(script)}"
 
     def run(self, command: str) -> str:
         return self.guest.run(self.inside(command))
@@ -51,9 +59,12 @@ class Node:
     def start(self, command: str) -> Job:
         return self.guest.start(self.inside(command))
 
+    def ip_batch(self, *commands: str) -> str:
+        """A script that runs commands of `ip`, in a single process."""
+        return self.inside("ip -batch - <<<" + shlex.quote("\n".join(commands)))
+
     def ip(self, *commands: str) -> None:
-        """Runs commands of `ip`, in a single process."""
-        self.run("ip -batch - <<<" + shlex.quote("\n".join(commands)))
+        self.guest.run(self.ip_batch(*commands))
 
     def links(self) -> dict[str, dict[str, Any]]:
         """What `ip link` shows, by name."""
@@ -79,10 +90,14 @@ class Node:
     def await_carrier(self, present: bool = True) -> None:
         eventually(self.link, lambda link: link["operstate"] == ("UP" if present else "DOWN"))
 
-    def reach(self, peer: "Node") -> None:
+    def reach(self, peer: "Node", options: str = "") -> None:
         """Waits until a ping is answered."""
-        ping = self.inside(f"ping -c 1 -W 1 {peer.ipv4}")
+        ping = self.inside(f"ping -c 1 -W 1 {options} {peer.ipv4}")
         eventually(lambda: self.guest.attempt(ping), lambda result: result.status == 0)
+
+    def await_connection(self, peer: "Node") -> None:
+        """Waits until a packet arrives that is too long for any datagram."""
+        self.reach(peer, "-M probe -s 9000")
 
     def exchange(self, peer: "Node") -> None:
         """Waits until the peer answers, after which no datagram may be lost or changed."""

@@ -24,16 +24,12 @@ UDP_GRO = f"{UDP} --udp-gro"
 @contextmanager
 def _between(node: Node, setup: str, cleanup: str) -> Iterator[None]:
     """Runs scripts with the node's own /sys. A failed test may have lost its guest."""
-
-    def run(script: str) -> None:
-        node.guest.run(f"ip netns exec {node.name} bash -e <<'END'\n{script}\nEND")
-
-    run(setup)
+    node.guest.run(node.with_sysfs(setup))
     try:
         yield
     finally:
         if node.guest.alive:
-            run(cleanup)
+            node.guest.run(node.with_sysfs(cleanup))
 
 
 def without(node: Node, *features: str) -> AbstractContextManager[None]:
@@ -91,14 +87,14 @@ def forward(near: Node, far: Node, options: str, rounds: int = 1) -> Counters:
     return _run(near, f"traffic offload forward {_peer(far)} exit {options} --rounds {rounds}", far)
 
 
-def _checksum_errors(node: Node) -> int:
+def checksum_errors(node: Node) -> int:
     return sum(json.loads(node.run(f"nstat -ajsz {CHECKSUM_ERRORS}"))["kernel"].values())
 
 
 def deliver(near: Node, far: Node, options: str, ipv6: bool = True) -> Counters:
     """With the receiver's counters. Its stack must find every damaged segment for itself."""
-    errors = _checksum_errors(far)
+    errors = checksum_errors(far)
     addresses = f"{far.ipv4} {far.ipv6 if ipv6 else ''}"
     counts = _run(near, f"traffic offload deliver {_peer(far)} {addresses} {options}", far)
-    eventually(lambda: _checksum_errors(far) - errors, lambda n: n == counts.get("damaged", 0))
+    eventually(lambda: checksum_errors(far) - errors, lambda n: n == counts.get("damaged", 0))
     return counts

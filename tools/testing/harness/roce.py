@@ -35,7 +35,7 @@ def rdma_device(node: Node) -> str:
     return f"rxe{node.number}"
 
 
-def _adding_port(node: Node) -> str:
+def adding_port(node: Node) -> str:
     return node.inside(f"rdma link add {rdma_device(node)} type rxe netdev eth0")
 
 
@@ -49,7 +49,7 @@ def _restoring(node: Node) -> str:
             link set eth0 up
             address flush dev eth0
             address add {underlay_address(node)}/24 dev eth0'
-        [[ -e /sys/class/infiniband/{rdma_device(node)} ]] || {_adding_port(node)}
+        [[ -e /sys/class/infiniband/{rdma_device(node)} ]] || {adding_port(node)}
     """
 
 
@@ -66,7 +66,7 @@ class SoftRoce(Fabric):
             job.output()
 
     def add_port(self, node: Node) -> None:
-        self.guest.run(_adding_port(node))
+        self.guest.run(adding_port(node))
 
     def remove_port(self, node: Node) -> None:
         node.run(f"rdma link del {rdma_device(node)}")

@@ -4,7 +4,11 @@ from contextlib import ExitStack
 
 from vm import Guest, Image, Machine
 
+from .bounced import BOUNCING
 from .fabric import Fabric
+
+# By default each port maps a thousand management buffers, which takes the checkers seconds.
+DEBUG_MACHINE = Machine(kernel_arguments=[BOUNCING, "ib_core.recv_queue_size=64"])
 
 
 class Testbed:
