@@ -9,6 +9,7 @@ import pytest
 
 from .harness.connected import MAX_MTU, path_mtu, pinging, set_mode, setting_mode
 from .harness.fabric import MTU, bring_up
+from .harness.hwsim import DEFAULT_PARTITION
 from .harness.infiniband import SimulatedFabric
 from .harness.node import Counters
 
@@ -40,6 +41,15 @@ def watching(nodes, *steps):
 def idling(seconds):
     """The subnet manager's sweeps would be most of the cost."""
     return f"pkill -STOP opensm; sleep {seconds}; pkill -CONT opensm\n"
+
+
+def traced(node, script):
+    """What the driver's tracepoints say while it runs."""
+    return node.guest.run(f"""
+        cd /sys/kernel/debug/tracing; echo >trace; echo 1 >events/ipoib_rs/enable
+        {script}
+        echo 0 >events/ipoib_rs/enable; cat trace
+    """)
 
 
 def flooding(near, far, options):
@@ -179,6 +189,31 @@ def test_many_connections_cost_no_more_each(timed_infiniband, record_property):
     assert many < 1.3 * few
 
 
+def test_tcp_packets_beyond_64_kib_are_segmented(timed_infiniband):
+    """The peer is in datagram mode, so the length of a chain tells the size of its packet."""
+    near, far = timed_infiniband.connect()
+    set_mode([near], "connected")
+    trace = traced(near, near.inside(f"traffic tcp {far.name} {far.ipv4} --kib 6000"))
+    assert max(map(int, re.findall(r"post: .* count=(\d+)", trace))) > 65536 / MTU + 8
+    assert far.run("nstat -asz TcpInCsumErrors").split()[2] == "0"
+    assert not far.counters().nonzero("rx_dropped")
+
+
+def test_a_request_in_another_partition_is_refused(timed_infiniband):
+    fabric = timed_infiniband
+    fabric.simulator.bring_up(f"{DEFAULT_PARTITION} Other=0x0001, ipoib: ALL=full;")
+    near, far = connect(fabric)
+    near.ip(
+        "link add link ib0 name child up type ipoib pkey 0x8001 mode connected",
+        "address add 192.0.2.1/24 dev child",
+        f"neighbour add 192.0.2.2 lladdr {far.hardware_address().hex(':')} dev child",
+    )
+    sending = near.inside(f"traffic flood 192.0.2.2 --size {BIG} --count 1")
+    (before,), (after,) = watching([far], "sleep 2", f"{sending}; sleep 1")
+    assert (after - before).nonzero("cm_", "rx_") == {"cm_refused": 1}
+    assert any("it is for another partition" in line for line in far.log())
+
+
 def test_datagram_mode_has_no_shared_queue(timed_infiniband):
     near, _ = timed_infiniband.connect()
     for mode, queues in ("datagram", 0), ("connected", 1), ("datagram", 0):
@@ -228,12 +263,7 @@ def test_every_mix_of_modes_with_the_in_tree_driver(timed_infiniband):
 def test_tracepoints(timed_nodes):
     near, far, _ = timed_nodes
     near.set_rate(128)
-    tracing = "/sys/kernel/debug/tracing"
-    trace = near.guest.run(f"""
-        cd {tracing}; echo >trace; echo 1 >events/ipoib_rs/enable
-        {flooding(near, far, "--count 15 --burst 60")}; sleep 0.1
-        echo 0 >events/ipoib_rs/enable; cat trace
-    """)
+    trace = traced(near, f"{flooding(near, far, '--count 15 --burst 60')}; sleep 0.1")
     qpn = hex(int.from_bytes(near.hardware_address()[1:4]))
     posted = re.findall(rf"ipoib_rs_post: dev=ib0 qpn={qpn} first=\d+ count=(\d+) signaled=", trace)
     retired = re.findall(
