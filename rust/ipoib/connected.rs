@@ -109,7 +109,10 @@ impl Connected {
         let next_step = self.acceptor.maintain(interface);
         let next_sweep = (has_own || !self.acceptor.is_empty())
             .then(|| SWEEP_PERIOD - self.swept.get_or_insert_with(Instant::now).elapsed());
-        next_step.or(next_sweep)
+        [next_step, self.dialer.next_check(), next_sweep]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     pub(crate) fn moderate(&mut self, interface: &Interface) {

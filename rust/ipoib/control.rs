@@ -117,6 +117,10 @@ impl Control {
     /// Makes the data path and the carrier agree with the link.
     fn follow(&mut self, interface: &Arc<Interface>, rtnl: &Rtnl) -> Result<(), Problem> {
         let wanted = self.link.connect(rtnl);
+        if wanted.is_err() {
+            // Halting can take a while.
+            interface.netdev.set_carrier(rtnl, false);
+        }
         if self.running.as_ref().is_some_and(|running| {
             Ok(&running.parameters) != wanted.as_ref()
                 || running.data_path.is_connected() != interface.is_connected()

@@ -24,6 +24,7 @@ const MAX_DESTINATIONS: usize = 65_536;
 const MAX_QUESTIONS: usize = 1024;
 /// Enough for what the stack releases at once when a neighbour answers.
 const MAX_WAITING_EACH: u16 = 256;
+const MAX_WAITING_BYTES_EACH: usize = 4 << 20;
 const MAX_WAITING: usize = 2048;
 const MAX_WAITING_BYTES: usize = 16 << 20;
 /// ARP and ND repeat a probe that has had no answer after one second.
@@ -42,6 +43,7 @@ struct Entry {
     /// Whether the worker owes an answer for it.
     asked: bool,
     waiting: u16,
+    waiting_bytes: usize,
 }
 
 struct Waiting {
@@ -143,39 +145,42 @@ impl Paths {
         mut packet: SkBuff,
         to: HardwareAddress,
     ) -> Result<(), (SkBuff, DropReason)> {
-        if let Err(reason) = self.make_room(to.gid) {
+        if let Err(reason) = self.make_room(to.gid, packet.true_size()) {
             return Err((packet, reason));
         }
         packet.detach();
-        self.waiting_bytes += packet.true_size();
         let packet = Some(packet);
         // `make_room` has reserved the place.
         let _ = self.waiting.push_within_capacity(Waiting { to, packet });
         Ok(())
     }
 
-    fn make_room(&mut self, destination: Gid) -> Result<(), DropReason> {
-        if self.waiting.len() >= MAX_WAITING || self.waiting_bytes >= MAX_WAITING_BYTES {
-            return Err(DropReason::PathQueueFull);
+    fn make_room(&mut self, destination: Gid, size: usize) -> Result<(), DropReason> {
+        // Even if this packet cannot wait, the next then need not.
+        if self.table.get_mut(&destination).is_none() {
+            self.add(destination)?;
         }
+        let has_room = self.waiting.len() < MAX_WAITING && self.waiting_bytes < MAX_WAITING_BYTES;
+        let entry = (self.table.get_mut(&destination))
+            .filter(|it| it.waiting < MAX_WAITING_EACH && it.waiting_bytes < MAX_WAITING_BYTES_EACH)
+            .filter(|_| has_room)
+            .ok_or(DropReason::PathQueueFull)?;
         self.waiting
             .reserve(1, GFP_ATOMIC | __GFP_NOWARN)
             .map_err(|_| DropReason::NoMemory)?;
+        entry.waiting += 1;
+        entry.waiting_bytes += size;
+        self.waiting_bytes += size;
+        Ok(())
+    }
 
-        if let Some(entry) = self.table.get_mut(&destination) {
-            if entry.waiting >= MAX_WAITING_EACH {
-                return Err(DropReason::PathQueueFull);
-            }
-            entry.waiting += 1;
-            return Ok(());
-        }
+    fn add(&mut self, destination: Gid) -> Result<(), DropReason> {
         if self.table.len() >= MAX_DESTINATIONS {
             return Err(DropReason::PathQueueFull);
         }
         let entry = Entry {
             used: true,
             asked: true,
-            waiting: 1,
             ..Default::default()
         };
         self.table
@@ -245,6 +250,7 @@ impl Paths {
             self.waiting_bytes -= size;
             if let Some(entry) = entry {
                 entry.waiting = entry.waiting.saturating_sub(1);
+                entry.waiting_bytes = entry.waiting_bytes.saturating_sub(size);
             }
             false
         });

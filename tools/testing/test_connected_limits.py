@@ -103,7 +103,10 @@ def test_idle_connections_are_retired(timed_infiniband):
 
 
 def test_datagrams_serve_beyond_the_limit(timed_infiniband):
-    first, busy, second = connect(timed_infiniband, 3, max_conn_qp=1)
+    first, busy = connect(timed_infiniband, max_conn_qp=1)
+    second = timed_infiniband.nodes[2]
+    set_mode([second], "connected")
+    bring_up([second])
     (_, before), (full, refused), (_, after) = watching(
         [busy, second],
         pinging(first, busy.ipv4, BIG),
@@ -172,6 +175,23 @@ def test_a_dead_peer_holds_up_others_for_a_second(timed_infiniband):
     assert 500 < max(map(float, re.findall(r"time=([\d.]+)", pings))) < 1100
     assert (during[0] - before[0])["tx_stalled"] == 140 - 128
     assert (after[0] - before[0])["cm_errors"] == 1
+
+
+def test_a_dead_peer_holds_up_neither_new_paths_nor_going_down(timed_infiniband):
+    fabric = timed_infiniband
+    near, dead, alive = connect(fabric, 3)
+    aliases(near, dead, [1])
+    unanswered = near.inside("traffic flood 2001:db8::1:1 --size 65000 --count 300")
+    nanoseconds = near.guest.run(f"""
+        {pinging(near, dead.ipv4, BIG)}; {pinging(near, alive.ipv4, BIG)}
+        {fabric.hca(dead).setting(wedge=1)}{unanswered}
+        {near.inside(f"traffic group 239.1.2.3 {alive.name} --sizes 1")}
+        {flooding(near, dead, "--count 3")}
+        began=$(date +%s%N); {near.inside("ip link set ib0 down")}; echo $(($(date +%s%N) - began))
+    """)
+    fabric.hca(dead).set(wedge=0)
+    assert int(nanoseconds) < 0.5e9
+    assert not [line for line in near.log() if "did not complete" in line]
 
 
 def test_many_connections_cost_no_more_each(timed_infiniband, record_property):

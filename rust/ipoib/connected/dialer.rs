@@ -5,7 +5,7 @@
 use kernel::{
     prelude::*,
     sync::Arc,
-    time::{Instant, Monotonic},
+    time::{Delta, Instant, Monotonic},
 };
 use rdma::{
     rc::{Endpoint, Outbound, Progress},
@@ -25,6 +25,8 @@ use crate::{
 
 /// Each of ours has a send queue, and so costs far more than one of a peer's.
 const MAX_CONNECTIONS: u32 = 4096;
+/// A peer can ask the connection manager to wait for hours, and packets would wait with it.
+const ANSWER_TIMEOUT: Delta = Delta::from_secs(15);
 
 struct Call {
     connection: Outbound,
@@ -36,6 +38,8 @@ pub(super) struct Dialer {
     /// By the number that the transmit path has for the peer.
     calls: KVVec<Option<KBox<Call>>>,
     news: Arc<Flags>,
+    /// When to look for calls that have not been answered.
+    check_at: Option<Instant<Monotonic>>,
     endpoint: Endpoint,
 }
 
@@ -65,6 +69,7 @@ impl Dialer {
         let this = Self {
             calls,
             news,
+            check_at: None,
             endpoint,
         };
         Ok((this, connections))
@@ -72,6 +77,12 @@ impl Dialer {
 
     /// Acts on the news, and returns whether there is anything to sweep.
     pub(super) fn maintain(&mut self, interface: &Interface) -> bool {
+        if (self.check_at.take_if(|at| at.elapsed() >= Delta::ZERO)).is_some() {
+            let calls = self.calls.iter().enumerate();
+            calls
+                .filter(|(_, call)| call.is_some())
+                .for_each(|(number, _)| self.news.raise(number));
+        }
         for number in self.news.clone().take() {
             self.visit(interface, number);
         }
@@ -83,6 +94,11 @@ impl Dialer {
             packet.answer_too_big(mtu);
         }
         numbers.is_some()
+    }
+
+    /// When [`Self::maintain`] is next due, unless there is news.
+    pub(super) fn next_check(&self) -> Option<Delta> {
+        self.check_at.map(|at| at - Instant::now())
     }
 
     /// Closes the connections that have not been used since the last sweep.
@@ -125,7 +141,9 @@ impl Dialer {
         };
         let began = call.as_ref().map_or(Instant::now(), |call| call.began);
         match call.and_then(|call| slot.insert(call).advance(interface, self.endpoint.mtu)) {
-            Ok(None) => (),
+            Ok(None) => {
+                self.check_at.get_or_insert(Instant::now() + ANSWER_TIMEOUT);
+            }
             Ok(Some(sender)) => {
                 interface.stats.connected.outbound.add(1);
                 interface.stats.connected.opened.add(1);
@@ -198,7 +216,8 @@ impl Call {
         datagram_len: u32,
     ) -> Result<Option<KBox<Sender>>> {
         let longest = match self.connection.progress() {
-            Progress::Asked => return Ok(None),
+            Progress::Asked if self.began.elapsed() < ANSWER_TIMEOUT => return Ok(None),
+            Progress::Asked => return Err(ETIMEDOUT),
             Progress::Accepted(greeting) => Hello::longest_message(greeting),
             Progress::Ended => return Err(ECONNREFUSED),
         };

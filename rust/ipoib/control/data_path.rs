@@ -26,6 +26,8 @@ use crate::{
 
 /// How long an adapter may take over the sends that it has been given.
 const DRAIN_TIMEOUT: Delta = Delta::from_secs(5);
+/// A send on a connection waits for its peer too, who may be dead. The RTNL must not wait with it.
+const CONNECTION_GRACE: Delta = Delta::from_millis(100);
 
 /// A started queue pair, and any connections. Their send queues are in the interface's
 /// [`Transmitter`].
@@ -149,7 +151,14 @@ fn drain(interface: &Interface, outlets: &mut Outlets) {
     let began = Instant::<Monotonic>::now();
     loop {
         let mut left = 0;
-        for sender in outlets.senders() {
+        let waited = began.elapsed();
+        // The first is that of datagrams.
+        let count = if waited < CONNECTION_GRACE {
+            usize::MAX
+        } else {
+            1
+        };
+        for sender in outlets.senders().take(count) {
             let mut guard = interface.netdev.lock_tx();
             let (_, stack) = guard.parts();
             sender.queue.close_gap();
@@ -162,7 +171,6 @@ fn drain(interface: &Interface, outlets: &mut Outlets) {
         if left == 0 {
             return;
         }
-        let waited = began.elapsed();
         if waited > DRAIN_TIMEOUT {
             return interface.netdev.log(
                 Level::Warning,

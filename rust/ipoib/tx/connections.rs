@@ -293,6 +293,10 @@ impl Connections {
             self.all.get_mut(number).is_some_and(|connection| {
                 let is_busy = (connection.sender()).is_some_and(|it| it.queue.in_flight() > 0);
                 connection.busy = is_busy.then_some(head);
+                // Its event may be on its way, and only those that are busy get to hear of one.
+                if let Some(sender) = connection.sender().filter(|_| !is_busy) {
+                    sender.forget_event();
+                }
                 is_busy
             })
         });

@@ -276,8 +276,13 @@ impl Sender {
         self.armed
     }
 
-    pub(super) fn take_event(&mut self, stack: &TxQueue) {
+    /// Takes the event to have come. Asking twice for one does no harm.
+    pub(super) fn forget_event(&mut self) {
         self.armed = false;
+    }
+
+    pub(super) fn take_event(&mut self, stack: &TxQueue) {
+        self.forget_event();
         self.reap(stack);
     }
 }

@@ -12,6 +12,7 @@ use kernel::{
     error::{from_err_ptr, to_result},
     prelude::*,
     sync::Arc,
+    time::{Delta, Instant, Monotonic},
 };
 use netdev::page_pool::{Fragment, PagePool, Purpose};
 
@@ -30,6 +31,8 @@ const SPARE_BYTES: usize = 4 << 20;
 const BATCH: usize = 8;
 /// A request has been lost if the queue has gone round this often without it.
 const LAPS_UNTIL_LOST: u64 = 4;
+/// And if that lasts for longer than a sender goes on trying.
+const TIME_UNTIL_LOST: Delta = Delta::from_secs(5);
 
 /// How many parts a request has on `device`.
 pub(super) fn parts_of(device: &Device) -> u32 {
@@ -97,6 +100,8 @@ pub struct ReceiveQueue {
     idle: KVVec<u32>,
     pool: PagePool,
     posts: u64,
+    /// Since when half of the requests have seemed lost.
+    short_since: Option<Instant<Monotonic>>,
     failed: bool,
     owner: ManuallyDrop<Owner>,
     completions: Arc<CompletionQueue>,
@@ -150,6 +155,7 @@ impl ReceiveQueue {
             idle: KVVec::with_capacity(size as usize, GFP_KERNEL)?,
             pool: PagePool::new(PART_LEN, SPARE_BYTES, device, Purpose::Receive)?,
             posts: 0,
+            short_since: None,
             failed: false,
             owner: ManuallyDrop::new(owner),
             completions,
@@ -238,11 +244,13 @@ impl ReceiveQueue {
     }
 
     /// A connection that stalls or ends in the middle of a message can keep its request for good.
-    fn has_lost_too_many(&self) -> bool {
+    fn has_lost_too_many(&mut self) -> bool {
         let size = self.slots.len();
         let oldest = self.posts.saturating_sub(LAPS_UNTIL_LOST * size as u64);
         let posted = self.slots.iter().filter_map(|slot| slot.posted);
-        posted.filter(|&posted| posted < oldest).count() >= size / 2
+        let is_short = posted.filter(|&posted| posted < oldest).count() >= size / 2;
+        self.short_since = is_short.then(|| self.short_since.unwrap_or_else(Instant::now));
+        (self.short_since).is_some_and(|since| since.elapsed() > TIME_UNTIL_LOST)
     }
 
     fn refill(&mut self) {
