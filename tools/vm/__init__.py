@@ -8,11 +8,12 @@ with build_image("debug") as image, Guest(image, Machine(cpus=2)) as guest:
 from .errors import CommandError, GuestTimeoutError, KernelError, VmError
 from .guest import Guest, Job, Result
 from .image import CHECKOUT, Image, build_image
-from .machine import Machine
+from .machine import Disk, Machine
 
 __all__ = [
     "CHECKOUT",
     "CommandError",
+    "Disk",
     "Guest",
     "GuestTimeoutError",
     "Image",

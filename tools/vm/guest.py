@@ -67,7 +67,7 @@ class Guest:
     def __enter__(self) -> Self:
         with ExitStack() as held:
             self._launch(held)
-            self._receive("booting", TIMEOUT)
+            self._receive("booting", TIMEOUT * (3 if self.machine.disk else 1))
             self._held = held.pop_all()
         return self
 
@@ -123,11 +123,23 @@ class Guest:
         if findings := self.run(AUDIT):
             raise KernelError(f"the kernel's checkers found:\n{findings}")
 
+    def shut_down(self) -> None:
+        """Has systemd stop a guest that has a disk, as for a reboot. Fails as `check_log` does."""
+        self._send("systemctl", "reboot")
+        try:
+            self._qemu.wait(TIMEOUT)
+        except subprocess.TimeoutExpired:
+            raise self._hung("shutting down") from None
+        self._console.wait_for_end()
+        self.check_log()
+
     def _launch(self, held: ExitStack) -> None:
         settings = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="vm-")), "settings")
+        disk = self.machine.disk
         settings.write_text(
             f"checkout={shlex.quote(str(CHECKOUT))} image={self.image.directory}\n"
-            f"writable_root={self.machine.writable_root:d}\n"
+            f"kernel={self.image.kernel} writable_root={self.machine.writable_root:d}\n"
+            f"disk={bool(disk):d} base={shlex.quote(str(disk.base or '')) if disk else ''}\n"
             f"set -- {shlex.join(map(str, self.machine.shares))}\n"
         )
         with ExitStack() as far_ends:

@@ -1,6 +1,7 @@
 #!/busybox sh
 # shellcheck shell=dash
 # The guest's first process: mounts the build environment as the root, and starts the agent.
+# With a disk it starts systemd, which starts the agent.
 # The kernel's command line sets VM_SETTINGS, a file on the host that sets the other variables.
 # shellcheck disable=SC2154
 set -e
@@ -20,9 +21,15 @@ show() { mkdir -p "/new$2" && mount -o bind "/host$1" "/new$2"; }
 mount_9p root /host ro,cache=loose
 # shellcheck source=/dev/null
 . "/host$VM_SETTINGS"
-mount -t tmpfs tmpfs /layers
-mkdir /layers/upper /layers/work
-mount -t overlay -o lowerdir=/host,upperdir=/layers/upper,workdir=/layers/work overlay /new
+if [ "$disk" = 1 ]; then
+	chroot /host /usr/sbin/modprobe -d "$kernel" -a virtio_blk ext4
+	mount -t devtmpfs devtmpfs /dev
+	mount -t ext4 /dev/vda /layers
+else
+	mount -t tmpfs tmpfs /layers
+fi
+mkdir -p /layers/upper /layers/work
+mount -t overlay -o "lowerdir=/host$base,upperdir=/layers/upper,workdir=/layers/work" overlay /new
 
 mount_new proc /proc
 mount_new sysfs /sys
@@ -35,14 +42,31 @@ ln -s fd/0 /new/dev/stdin
 ln -s fd/1 /new/dev/stdout
 ln -s fd/2 /new/dev/stderr
 
-show "$checkout" "$checkout"
-show "$image/bin" /usr/local/bin
-show "$image/lib/modules" /usr/lib/modules
+if [ -z "$base" ]; then
+	show "$checkout" "$checkout"
+	show "$image/bin" /usr/local/bin
+	show "$image/lib/modules" /usr/lib/modules
+fi
 tag=0
 for directory; do
 	mount_9p share$tag "/new$directory" cache=mmap
 	tag=$((tag + 1))
 done
-[ "$writable_root" = 1 ] || mount -o remount,ro overlay /new
 
+if [ "$disk" = 1 ]; then
+	mkdir -p /new/run/systemd/system
+	cp "/host$checkout/tools/vm/agent.sh" /new/run
+	cp "/host$checkout/tools/vm/vm-agent.service" /new/run/systemd/system
+	# Under emulation these are most of a boot. udev still sees each device that comes later.
+	for unit in ldconfig modprobe@ systemd-hwdb-update systemd-journal-catalog-update \
+		systemd-udev-trigger; do
+		ln -s /dev/null /new/run/systemd/system/$unit.service
+	done
+	exec switch_root /new /usr/lib/systemd/systemd
+fi
+
+# There is no udev to load the connection manager with an adapter, and insmod needs it.
+mkdir /new/run/modprobe.d
+echo 'softdep ib_core post: ib_cm' >/new/run/modprobe.d/vm.conf
+[ "$writable_root" = 1 ] || mount -o remount,ro overlay /new
 exec switch_root /new /bin/bash "$checkout/tools/vm/agent.sh"

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import re
+import subprocess
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -16,6 +17,25 @@ KERNEL_ARGUMENTS = (
     "console=ttyS0 loglevel=5 printk.devkmsg=on sysrq_always_enabled oops=panic panic=-1 "
     "no_timer_check"
 )
+# systemd boots as far as basic.target, and keeps off the console, which is the kernel's log.
+SYSTEMD_ARGUMENTS = (
+    "systemd.unit=vm-agent.service systemd.show_status=0 systemd.firstboot=0 "
+    "systemd.default_timeout_start_sec=600"
+)
+
+
+@dataclass(frozen=True)
+class Disk:
+    """An installed system, which systemd boots. Changes last from one guest to the next."""
+
+    path: Path
+    """Holds the changes."""
+    base: Path | None = None
+    """The system's own root, with no checkout. By default it is that of any other guest."""
+
+    def format(self) -> None:
+        """Makes the file, with no changes in it."""
+        subprocess.run(["mkfs.ext4", "-qF", self.path, "8G"], check=True, capture_output=True)
 
 
 @dataclass(frozen=True)
@@ -32,6 +52,8 @@ class Machine:
     link: Path | None = None
     """A Unix socket: the two guests that name it are joined by their eth0."""
     kernel_arguments: Sequence[str] = ()
+    disk: Disk | None = None
+    """Needs the stock kernel."""
 
 
 def qemu_command(
@@ -42,6 +64,8 @@ def qemu_command(
     if image.has_kmemleak:
         # Any slab check turns off SLUB's sheaves, whose stale pointers hide leaked objects.
         arguments.append("slab_debug=Z")
+    if machine.disk:
+        arguments.append(SYSTEMD_ARGUMENTS)
     command = ["qemu-system-x86_64", "-nodefaults", "-display", "none", "-no-reboot"]
     command += ["-m", str(machine.memory_mib), *_processors(machine)]
     command += ["-kernel", f"{image.kernel}/vmlinuz", "-initrd", f"{image.directory}/initramfs"]
@@ -57,6 +81,11 @@ def qemu_command(
     command += ["-virtfs", f"{export},mount_tag=root,path=/,readonly=on"]
     for tag, share in enumerate(machine.shares):
         command += ["-virtfs", f"{export},mount_tag=share{tag},path={_escaped(share)}"]
+    if machine.disk:
+        command += [
+            "-drive",
+            f"if=virtio,format=raw,cache=unsafe,file={_escaped(machine.disk.path)}",
+        ]
     if machine.link:
         command += _link(machine.link, held)
     return command
