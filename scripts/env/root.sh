@@ -1,6 +1,7 @@
 # shellcheck shell=bash
 # The Debian 13 root that holds the toolchain, and the sandbox that enters it. Runs on the host.
 
+CACHE=$(realpath -m "${IPOIB_RS_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/ipoib-rs}")
 HOST_PACKAGES=(bubblewrap mmdebstrap debian-archive-keyring uidmap)
 
 install_host_tools() {
@@ -15,14 +16,17 @@ install_host_tools() {
 
 root_packages() { sed 's/#.*//' "$TOP/scripts/env/packages" | xargs; }
 
+# bootstrap DIR [MMDEBSTRAP_OPTION]...
 # By way of tar, so that the files belong to the caller, who need not be root.
-bootstrap_root() {
+bootstrap() {
 	find "$1" -mindepth 1 -delete
-	mmdebstrap --verbose --variant=apt --format=tar --include="$(root_packages)" \
+	mmdebstrap --verbose --variant=apt --format=tar "${@:2}" \
 		--dpkgopt='path-exclude=/usr/share/doc/*' --dpkgopt='path-exclude=/usr/share/locale/*' \
 		trixie - ${IPOIB_RS_MIRROR:+"$IPOIB_RS_MIRROR"} |
 		tar -x -C "$1" --no-same-owner --exclude=./dev
 }
+
+bootstrap_root() { bootstrap "$1" --include="$(root_packages)"; }
 
 # Sets ROOT.
 ensure_root() {
