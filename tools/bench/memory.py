@@ -19,13 +19,14 @@ SNAPSHOT = """
 sleep 2
 for cache in /sys/kernel/slab/*/shrink; do echo 1 >$cache; done
 echo 1 >/proc/sys/vm/stat_refresh
-echo "$(</proc/zoneinfo)$(</proc/vmstat)$(</proc/slabinfo)"
+printf '%s\\n' "$(</proc/zoneinfo)" "$(</proc/vmstat)" "$(</proc/slabinfo)"
 echo ---
 """
 
 
 def _used(snapshot: str) -> int:
     """Bytes of the kernel's, plus a constant: every page not accounted for, and slab objects."""
+    assert "\nnr_free_pages " in snapshot
     elsewhere = "free_pages|slab_reclaimable|slab_unreclaimable|file_pages|anon_pages"
     pages = re.findall(rf"^(?:nr_(?:{elsewhere})| +count:) +(\d+)", snapshot, re.MULTILINE)
     objects = re.findall(r"^\S+ +(\d+) +\d+ +(\d+) .*: tunables", snapshot, re.MULTILINE)
