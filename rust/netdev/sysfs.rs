@@ -141,7 +141,7 @@ impl<T: Driver> Device<T> {
                 return Err(ENODEV);
             }
             if current!().signal_pending() {
-                return Err(EINTR);
+                return Err(ERESTARTSYS);
             }
             fsleep(Delta::from_millis(1));
         }

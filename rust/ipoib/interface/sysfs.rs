@@ -130,5 +130,7 @@ fn delete_child(parent: &Arc<Interface>, text: &str) -> Result<(), Refusal> {
     parent.common.deletions.try_spawn(GFP_KERNEL, move || {
         Rtnl::with(|rtnl| doomed.netdev.unregister_child(rtnl));
     })?;
-    Ok(netdev.with_rtnl_in_sysfs(|rtnl| (!child.netdev.is_staying(rtnl)).then_some(()))?)
+    // The child goes even if the wait is cut short, so the write must not be restarted.
+    let _ = netdev.with_rtnl_in_sysfs(|rtnl| (!child.netdev.is_staying(rtnl)).then_some(()));
+    Ok(())
 }
