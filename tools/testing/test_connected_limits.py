@@ -138,7 +138,6 @@ def test_without_a_shared_queue_and_with_two_sges(timed_testbed):
 
 
 def test_traffic_resumes_after_each_fault(timed_infiniband):
-    """The shared queue is so small that it would run dry if a connection took buffers with it."""
     fabric = timed_infiniband
     near, far = connect(fabric, recv_queue_size=4)
     here, there = fabric.hca(near), fabric.hca(far)
@@ -158,6 +157,18 @@ def test_traffic_resumes_after_each_fault(timed_infiniband):
     assert opened == sorted(set(opened))
     assert [receiver["qp_recoveries"] for _, receiver in steps][-3:] == [0, 1, 1]
     assert not steps[-1][0].nonzero("tx_oversized", "qp_recoveries")
+
+
+def test_a_connection_that_closes_takes_no_buffers_with_it(timed_infiniband):
+    """The interrupt for its last packets is still delayed when it ends."""
+    near, far = connect(timed_infiniband)
+    delay = far.inside("ethtool -C ib0 rx-usecs 65000 rx-frames 100")
+    ending = f"""ip netns exec {near.name} bash -c '
+        for _ in 1 2 3; do echo >/dev/udp/{far.ipv4}/9; done; ip link set ib0 down'"""
+    (before,), (after,) = watching(
+        [far], f"{pinging(near, far.ipv4, BIG)}; {delay}; sleep 1", f"{ending}; sleep 1"
+    )
+    assert ((after - before)["cm_rx_packets"], after["cm_inbound"]) == (3, 0)
 
 
 def test_a_dead_peer_holds_up_others_for_a_second(timed_infiniband):
