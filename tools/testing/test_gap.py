@@ -9,10 +9,12 @@ SO_NO_CHECK, SO_ZEROCOPY = "setsockopt-int=1:11:1", "setsockopt-int=1:60:1"
 TRACK_CONNECTIONS = """nft 'add table inet tracked
     add chain inet tracked out { type filter hook output priority 0; }
     add rule inet tracked out ct state new counter'"""
+UNCOPIED = "300,700,1400"
+"""Sizes of packets that the driver keeps until they complete."""
 
 
-def three_packets(receiver):
-    return f"traffic udp {receiver.name} {receiver.ipv4} --one-way --sizes 100,200,300"
+def three_packets(receiver, sizes="100,200,300"):
+    return f"traffic udp {receiver.name} {receiver.ipv4} --one-way --sizes {sizes}"
 
 
 def cycle(node, peer, rounds):
@@ -85,7 +87,7 @@ def test_zerocopy_forces_signals_and_completes(nodes):
 def test_namespace_is_deleted_after_three_packets(fabric):
     sender, receiver = fabric.connect(tx_signal_rate=128)
     sender.run(TRACK_CONNECTIONS)
-    sender.run(three_packets(receiver))
+    sender.run(three_packets(receiver, UNCOPIED))
     sender.delete_namespace()
     assert "ib0" in receiver.links()
 
@@ -104,7 +106,7 @@ def test_forwarded_packets_do_not_pin_their_origin(fabric):
     )
     router.run("sysctl net.ipv6.conf.all.forwarding=1")
     origin.run(TRACK_CONNECTIONS)
-    origin.run(f"traffic udp {receiver.name} {receiver.ipv6} --one-way --sizes 100,200,300")
+    origin.run(f"traffic udp {receiver.name} {receiver.ipv6} --one-way --sizes {UNCOPIED}")
     origin.delete_namespace()
     router.run("sysctl net.ipv6.conf.all.forwarding=0")
     assert "lan" not in router.links()

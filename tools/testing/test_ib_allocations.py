@@ -1,5 +1,6 @@
 """Any allocation may fail. The scan at the end of the run shows that none of this leaks."""
 
+from errno import ENOMEM
 from pathlib import Path
 
 import pytest
@@ -19,7 +20,7 @@ def test_loading(bounced):
     ).split()
     # A failure before the ports are reached fails the load, and a later one only that port.
     assert set(outcomes) == {"ENOMEM", "loaded"}
-    assert sum(f"{hca.name} port 1: ENOMEM" in line for line in near.guest.log()) >= 15
+    assert sum(f"{hca.name} port 1: Error({ENOMEM})" in line for line in near.guest.log()) >= 15
     assert hca.qps() == {}
     bounced.connect()
     near.exchange(far)

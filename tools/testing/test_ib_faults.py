@@ -78,5 +78,6 @@ def test_replugged_adapter_whose_first_queue_pair_fails(bounced):
 
     hca.set(plugged=0, fail_create_qp=0)
     bounced.add_port(near)
-    bring_up([near, far])
+    bring_up([near])
+    far.ip("neighbour flush dev ib0")
     far.exchange(near)

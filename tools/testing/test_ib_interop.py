@@ -44,21 +44,22 @@ def test_traffic_with_the_in_tree_driver(infiniband, flags, mtu):
 def test_beside_ib_ipoib_loading_needs_coexist(infiniband):
     guest = infiniband.guest
     infiniband.load_in_tree_driver([infiniband.nodes[0]], recv_queue_size=2)
-    theirs = dict.fromkeys(["ib1", "ib2", "ib3"], "ib_ipoib")
+    theirs = {hca.interfaces()[0]: "ib_ipoib" for hca in infiniband.hcas[1:]}
+    free = {f"ib{number}" for number in range(5)} - set(theirs)
     assert "busy" in guest.attempt("modprobe ipoib_rs").stderr
     assert sum("ib_ipoib is loaded: run 'rmmod ib_ipoib'" in line for line in guest.log()) == 1
     assert drivers(guest) == theirs
 
     guest.run("modprobe ipoib_rs coexist=1 ports=hwsim0,hwsim1")
-    assert drivers(guest) == theirs | {"ib0": "ipoib_rs", "ib4": "ipoib_rs"}
+    assert drivers(guest) == theirs | dict.fromkeys(free, "ipoib_rs")
 
 
 def test_ib_ipoib_cannot_follow_or_take_our_interface(ib_fabric):
     near, far, _ = ib_fabric.nodes
     guest = ib_fabric.guest
     assert "ib_ipoib" in guest.attempt("modprobe --first-time ib_ipoib").stderr
-    refusal = guest.attempt(near.inside("ip link add link ib0 name child type ipoib pkey 0x8001"))
-    assert "not supported" in refusal.stderr
+    near.ip("link add link ib0 name child type ipoib pkey 0x8001")
+    assert "driver: ipoib_rs" in near.run("ethtool -i child")
     assert "ib_ipoib" not in guest.run("ls /sys/module")
-    assert "child" not in near.links()
+    near.ip("link del child")
     near.exchange(far)

@@ -14,6 +14,8 @@ def connect(client, server, address):
 def test_connection_is_accepted_through_our_interface(ib_fabric, family):
     client, server, _ = ib_fabric.nodes
     assert "ib_ipoib" not in client.guest.run("ls /sys/module")
+    # The core misses a neighbour that answers at once, and looks again only at its timeout.
+    client.run(f"ping -c 1 -W 30 {getattr(server, family)}")
     assert connect(client, server, getattr(server, family)) == ""
     accepted = f"cm_probe: accepted through interface {server.link()['ifindex']}"
     assert any(line.endswith(accepted) for line in client.guest.log())
