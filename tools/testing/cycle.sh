@@ -6,7 +6,7 @@
 set -eu
 coproc IP { exec ip -brief -batch -; }
 
-pause() { read -r -t 0.002 -u "${IP[0]}" || true; }
+pause() { read -r -t 0.01 -u "${IP[0]}" || true; }
 
 set_link() {
 	printf 'link set ib0 %s\nlink show ib0\n' "$1" >&"${IP[1]}"
@@ -33,6 +33,7 @@ for ((round = 0; round < $2; round++)); do
 	longest=$((took > longest ? took : longest))
 
 	set_link up
-	until read -r state </sys/class/net/ib0/operstate && [[ $state == up ]]; do pause; done
+	# Reading this starts the queue at once, which the kernel may otherwise put off for a second.
+	until read -r carrier </sys/class/net/ib0/carrier && ((carrier)); do pause; done
 done
 echo "$longest"

@@ -8,6 +8,8 @@ Prints how each load ended. An allocation is the module's if its code is near th
 import ctypes
 import errno
 import itertools
+import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -25,20 +27,21 @@ def unload(name: str) -> None:
     assert LIBC.delete_module(name.encode(), 0) == 0
 
 
-def functions() -> list[tuple[int, str, str]]:
-    """The address, name and module of each function in a module, in order."""
-    symbols = (line.split() for line in Path("/proc/kallsyms").read_text().splitlines())
-    return sorted((int(it[0], 16), it[2], it[3]) for it in symbols if it[3:] and it[1] in "tT")
+def functions(module: str) -> dict[str, tuple[int, int]]:
+    """Where each starts and ends. /proc/kallsyms would take many seconds to say so."""
+    base = int(Path(f"/sys/module/{module}/sections/.text").read_text(), 16)
+    file = subprocess.check_output(["modinfo", "-n", module], text=True).strip()
+    listing = subprocess.check_output(["nm", "--print-size", "--no-sort", file], text=True)
+    found = re.findall(r"^(\w+) (\w+) [tT] (\S+)$", listing, re.MULTILINE)
+    return {
+        name: (base + int(offset, 16), base + int(offset, 16) + int(size, 16))
+        for offset, size, name in found
+    }
 
 
-def text_range(name: str) -> tuple[int, int]:
-    own = [address for address, _, module in functions() if module == f"[{name}]"]
-    return own[0], own[-1]
-
-
-def function_range(name: str) -> tuple[int, int]:
-    pairs = itertools.pairwise(functions())
-    return next((start, end) for (start, found, _), (end, _, _) in pairs if found == name)
+def text_range(module: str) -> tuple[int, int]:
+    starts, ends = zip(*functions(module).values(), strict=True)
+    return min(starts), max(ends)
 
 
 def main(file: str, name: str, parameters: str) -> None:
@@ -46,8 +49,8 @@ def main(file: str, name: str, parameters: str) -> None:
     assert load(image, parameters) == "loaded"
     # Each later load gets the place that this one leaves.
     start, end = text_range(name)
-    # The MAD layer's thousand receive buffers for each port would take too long.
-    skipped = function_range("ib_mad_post_receive_mads")
+    # The MAD layer's many receive buffers for each port would take too long.
+    skipped = functions("ib_core")["ib_mad_post_receive_mads"]
     unload(name)
     settings = {
         "ignore-gfp-wait": "N",

@@ -108,29 +108,21 @@ def test_an_open_file_keeps_the_module(guest):
         assert "in use" in guest.attempt(f"rmmod ib_hwsim 3<{DEBUGFS}/time").stderr
 
 
-def test_failed_allocations_leak_nothing():
-    """In a new guest, where the module is loaded at the same address each time."""
+def test_failed_allocations_leak_nothing(guest):
+    """The scan at the end of the run would find the leak."""
     script = Path(__file__).with_name("fail_allocations.py")
     command = f"modprobe ib_core; python3 {script} $(modinfo -n ib_hwsim) ib_hwsim hcas=1"
-    with build_image("debug") as image, Guest(image, Machine()) as guest:
-        *failures, last = guest.run(command, timeout=900).split()
-        assert last == "loaded"
-        assert failures.count("ENOMEM") >= 15
-        # The failures reach the verbs that the core calls during registration.
-        for thing in "PD", "CQ", "QP0", "QP1":
-            assert f"Couldn't create ib_mad {thing}" in "\n".join(guest.log())
-        guest.audit()
-        guest.check_log()
+    *failures, last = guest.run(command, timeout=900).split()
+    assert last == "loaded"
+    assert failures.count("ENOMEM") >= 15
+    # The failures reach the verbs that the core calls during registration.
+    log = "\n".join(guest.log())
+    for thing in "PD", "CQ", "QP0", "QP1":
+        assert f"Couldn't create ib_mad {thing}" in log
 
 
-@pytest.fixture(scope="module")
-def stock_image():
-    with build_image("stock") as image:
-        yield image
-
-
-def test_33_adapters(stock_image):
-    with Guest(stock_image, Machine()) as guest:
+def test_33_adapters():
+    with build_image("stock") as image, Guest(image, Machine()) as guest:
         with Simulator(guest, hcas=33) as simulator:
             simulator.bring_up()
             guest.run("""
@@ -150,25 +142,20 @@ def test_33_adapters(stock_image):
         guest.check_log()
 
 
-def test_real_dma_through_bounce_buffers():
-    machine = Machine(kernel_arguments=["swiotlb=force"])
-    with build_image("debug") as image, Guest(image, machine) as guest:
-        fabric = SimulatedFabric(guest, hcas=2, dma=1)
-        fabric.restore()
-        near, far = fabric.datagram_pair()
-        near.store(b"synced")
-        near.store(b"stale!", unsynced=1)
-        far.receive()
-        near.send_to(far, size=6)
-        far.poll(1)
-        assert far.load(6, offset=GRH_SIZE, unsynced=1) == bytes(6)
-        assert far.load(6, offset=GRH_SIZE) == b"synced"
+def test_real_dma_through_bounce_buffers(bounced):
+    """Dismantling the fabric checks that nothing stays mapped."""
+    near, far = bounced.datagram_pair()
+    near.store(b"synced")
+    near.store(b"stale!", unsynced=1)
+    far.receive()
+    near.send_to(far, size=6)
+    far.poll(1)
+    assert far.load(6, offset=GRH_SIZE, unsynced=1) == bytes(6)
+    assert far.load(6, offset=GRH_SIZE) == b"synced"
+    for endpoint in near, far:
+        endpoint.do("close")
 
-        here, there, _ = fabric.nodes
-        fabric.load_in_tree_driver([here, there], recv_queue_size=32)
-        bring_up([here, there])
-        here.run(f"traffic tcp {there.name} {there.ipv4} --kib 256")
-        fabric.unload_driver()
-        fabric.dismantle()
-        assert "hwsim" not in guest.run("cat /sys/kernel/debug/dma-api/dump")
-        guest.check_log()
+    here, there, _ = bounced.nodes
+    bounced.load_in_tree_driver([here, there], recv_queue_size=32)
+    bring_up([here, there])
+    here.run(f"traffic tcp {there.name} {there.ipv4} --kib 256")

@@ -8,8 +8,6 @@ from .harness.infiniband import QKEY, use_connected_mode
 from .harness.polling import eventually
 from .harness.probe import MULTICAST_QP
 
-pytest_plugins = ["testing.harness.hwsim_fixtures"]
-
 BROADCAST = {"gid": 0xFF12_401B_FFFF_0000_0000_0000_FFFF_FFFF, "lid": 0xC000}
 
 
@@ -48,7 +46,7 @@ def test_port_counters(infiniband, datagrams):
 
 def test_in_tree_driver(infiniband):
     near, far, absent = infiniband.nodes
-    infiniband.load_in_tree_driver([near, far])
+    infiniband.load_in_tree_driver([near, far], recv_queue_size=32)
     bring_up([near, far])
     near.exchange(far)
     near.run(f"traffic tcp {far.name} {far.ipv6} --kib 256")
@@ -77,7 +75,7 @@ def test_subnet_manager_changes(infiniband):
     """ib_ipoib recovers from each only if it gets the right event."""
     near, far, _ = infiniband.nodes
     hca, manager = infiniband.hca(far), infiniband.manager
-    infiniband.load_in_tree_driver([near, far])
+    infiniband.load_in_tree_driver([near, far], recv_queue_size=32)
     bring_up([near, far])
 
     def resolve_afresh():

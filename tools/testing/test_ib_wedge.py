@@ -6,8 +6,9 @@ import pytest
 
 from vm import Guest, Machine, build_image
 
-from .harness.bounced import BOUNCING, Bounced, mappings
+from .harness.bounced import Bounced, mappings
 from .harness.polling import eventually
+from .harness.testbed import DEBUG_MACHINE
 
 TIMEOUT = 5.0
 
@@ -49,7 +50,7 @@ def test_stop_gives_up_on_a_wedged_adapter(timed_infiniband):
 @pytest.fixture
 def leaky_fabric():
     """In a guest of its own, whose leak nobody looks for. KASAN watches the adapter."""
-    machine = Machine(kernel_arguments=[BOUNCING, "kmemleak=off"])
+    machine = Machine(kernel_arguments=[*DEBUG_MACHINE.kernel_arguments, "kmemleak=off"])
     with build_image("debug") as image, Guest(image, machine) as guest:
         fabric = Bounced(guest)
         fabric.restore()

@@ -119,7 +119,7 @@ class Node:
             for namespace in {self.name} next; do
                 ip link add witness type veth peer witness netns $namespace
                 ip netns del $namespace
-                while [[ -e /sys/class/net/witness ]]; do sleep 0.05; done
+                while [[ -e /sys/class/net/witness ]]; do sleep 0.3; done
             done
         """)
 

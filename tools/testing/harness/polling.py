@@ -6,13 +6,13 @@ from collections.abc import Callable
 PATIENCE = 120.0
 
 
-def eventually[T](
-    probe: Callable[[], T], accept: Callable[[T], object] = bool, pause: float = 0.05
-) -> T:
+def eventually[T](probe: Callable[[], T], accept: Callable[[T], object] = bool) -> T:
     """The first value of `probe` that is acceptable."""
-    deadline = time.monotonic() + PATIENCE
+    began = time.monotonic()
     while not accept(value := probe()):
-        if time.monotonic() > deadline:
+        waited = time.monotonic() - began
+        if waited > PATIENCE:
             raise AssertionError(f"after {PATIENCE:.0f} s of waiting it is still {value!r}")
-        time.sleep(pause)
+        # Probing takes the guest's time from what is awaited.
+        time.sleep(min(0.05 + waited / 4, 1))
     return value
