@@ -11,15 +11,27 @@ use socket2::{Domain, InterfaceIndexOrAddress, SockRef, Socket, Type};
 use std::io::{Read, Write};
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::time::Duration;
-use std::{iter, thread};
+use std::{error, fmt, iter, thread};
 
 /// How long to wait before calling something lost.
 pub const PATIENCE: Duration = Duration::from_secs(30);
 const GROUP_PORT: u16 = 5000;
 const KIB: usize = 1024;
 
+/// What no fault of a network excuses, as it does a loss.
+#[derive(Debug)]
+pub struct Changed;
+
+impl fmt::Display for Changed {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("it arrived changed")
+    }
+}
+
+impl error::Error for Changed {}
+
 /// Pseudo-random bytes, which differ for each `seed`.
-fn payload(seed: usize, size: usize) -> Vec<u8> {
+pub fn payload(seed: usize, size: usize) -> Vec<u8> {
     let mut bytes = vec![0; size];
     SmallRng::seed_from_u64(seed as u64).fill_bytes(&mut bytes);
     bytes
@@ -58,22 +70,44 @@ pub struct Tcp {
 }
 
 impl Tcp {
+    pub fn run(&self) -> Result<()> {
+        let stream = Stream {
+            seed: 0,
+            kib: self.kib,
+            patience: PATIENCE,
+        };
+        stream.exchange(&self.peer, self.address)
+    }
+}
+
+/// The bytes of one TCP connection.
+pub struct Stream {
+    pub seed: usize,
+    pub kib: usize,
+    pub patience: Duration,
+}
+
+impl Stream {
     const BLOCK_KIB: usize = 64;
 
-    pub fn run(&self) -> Result<()> {
-        let listener = within(&self.peer, || Ok(TcpListener::bind((self.address, 0))?))?;
-        let near = TcpStream::connect_timeout(&listener.local_addr()?, PATIENCE)?;
+    pub fn exchange(&self, peer: &str, address: IpAddr) -> Result<()> {
+        let listener = within(peer, || Ok(TcpListener::bind((address, 0))?))?;
+        SockRef::from(&listener).set_read_timeout(Some(self.patience))?;
+        let near = TcpStream::connect_timeout(&listener.local_addr()?, self.patience)?;
         let (far, _) = listener.accept()?;
-        thread::scope(|scope| {
+        let (out, back) = (self.seed, self.seed + self.kib);
+        let mut results = thread::scope(|scope| {
             [
-                scope.spawn(|| self.receive(&far, 0)),
-                scope.spawn(|| self.receive(&near, self.kib)),
-                scope.spawn(|| self.send(&near, 0)),
-                scope.spawn(|| self.send(&far, self.kib)),
+                scope.spawn(|| self.receive(&far, out)),
+                scope.spawn(|| self.receive(&near, back)),
+                scope.spawn(|| self.send(&near, out)),
+                scope.spawn(|| self.send(&far, back)),
             ]
-            .into_iter()
-            .try_for_each(|thread| thread.join().expect("a thread panicked"))
-        })
+            .map(|thread| thread.join().expect("a thread panicked"))
+        });
+        // A stall in one direction must not hide damage in the other.
+        results.sort_by_key(|result| !result.as_ref().is_err_and(|error| error.is::<Changed>()));
+        results.into_iter().collect()
     }
 
     fn blocks(&self, seed: usize) -> impl Iterator<Item = Vec<u8>> + '_ {
@@ -83,20 +117,22 @@ impl Tcp {
     }
 
     fn send(&self, mut stream: &TcpStream, seed: usize) -> Result<()> {
-        stream.set_write_timeout(Some(PATIENCE))?;
+        stream.set_write_timeout(Some(self.patience))?;
         self.blocks(seed)
             .try_for_each(|block| stream.write_all(&block))
             .context("the stream stalled")
     }
 
     fn receive(&self, mut stream: &TcpStream, seed: usize) -> Result<()> {
-        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(self.patience))?;
         for (number, expected) in self.blocks(seed).enumerate() {
             let mut block = vec![0; expected.len()];
             stream
                 .read_exact(&mut block)
                 .with_context(|| format!("block {number} did not arrive"))?;
-            ensure!(block == expected, "block {number} arrived changed");
+            if block != expected {
+                return Err(Changed).with_context(|| format!("block {number}"));
+            }
         }
         Ok(())
     }
@@ -171,7 +207,7 @@ impl Group {
             .iter()
             .map(|name| Ok((name, within(name, || self.join(GROUP_PORT))?)))
             .collect::<Result<Vec<_>>>()?;
-        let sender = self.socket()?;
+        let sender = group_socket(self.address, &self.interface)?;
         sender.set_broadcast(true)?;
         if self.address.is_multicast() {
             for name in &self.members {
@@ -202,26 +238,32 @@ impl Group {
         bail!("nothing reaches {member}")
     }
 
-    fn socket(&self) -> Result<UdpSocket> {
-        let socket = udp_socket_for(self.address)?;
-        SockRef::from(&socket).bind_device(Some(self.interface.as_bytes()))?;
-        Ok(socket)
-    }
-
     fn join(&self, port: u16) -> Result<UdpSocket> {
-        let socket = self.socket()?;
-        let options = SockRef::from(&socket);
-        let index = if_nametoindex(self.interface.as_str())?;
-        options.bind(&SocketAddr::new(self.address, port).into())?;
-        match self.address {
-            IpAddr::V4(group) if group.is_multicast() => {
-                options.join_multicast_v4_n(&group, &InterfaceIndexOrAddress::Index(index))?
-            }
-            IpAddr::V4(_broadcast) => (),
-            IpAddr::V6(group) => options.join_multicast_v6(&group, index)?,
-        }
-        Ok(socket)
+        join(SocketAddr::new(self.address, port), &self.interface)
     }
+}
+
+/// An unbound socket that sends to `group` through `interface`.
+pub fn group_socket(group: IpAddr, interface: &str) -> Result<UdpSocket> {
+    let socket = udp_socket_for(group)?;
+    SockRef::from(&socket).bind_device(Some(interface.as_bytes()))?;
+    Ok(socket)
+}
+
+/// A socket that receives what is sent to a multicast or broadcast address.
+pub fn join(address: SocketAddr, interface: &str) -> Result<UdpSocket> {
+    let socket = group_socket(address.ip(), interface)?;
+    let options = SockRef::from(&socket);
+    let index = if_nametoindex(interface)?;
+    options.bind(&address.into())?;
+    match address.ip() {
+        IpAddr::V4(group) if group.is_multicast() => {
+            options.join_multicast_v4_n(&group, &InterfaceIndexOrAddress::Index(index))?
+        }
+        IpAddr::V4(_broadcast) => (),
+        IpAddr::V6(group) => options.join_multicast_v6(&group, index)?,
+    }
+    Ok(socket)
 }
 
 #[cfg(test)]

@@ -5,6 +5,7 @@
 //! One process holds both ends, so a sender never has to wait for its receiver to start.
 
 mod checked;
+mod endure;
 mod flood;
 mod namespace;
 mod offload;
@@ -23,6 +24,8 @@ enum Command {
     Udp(checked::Udp),
     /// Sends checked datagrams to a multicast or broadcast address.
     Group(checked::Group),
+    /// Keeps checked traffic going through outages, until killed or until a byte arrives changed.
+    Endure(endure::Endure),
     /// Sends datagrams as fast as it can, to nobody.
     Flood(flood::Flood),
     /// Sends datagrams to many addresses in turn, and prints the nanoseconds that each took.
@@ -41,6 +44,7 @@ fn main() -> anyhow::Result<()> {
         Command::Tcp(command) => command.run(),
         Command::Udp(command) => command.run(),
         Command::Group(command) => command.run(),
+        Command::Endure(command) => command.run(),
         Command::Flood(command) => command.run(),
         Command::Spread(command) => command.run(),
         Command::Zerocopy(command) => command.run(),

@@ -1,0 +1,1 @@
+"""Checked traffic on the debug kernel, while everything about the interfaces changes."""
