@@ -6,6 +6,7 @@ import math
 import random
 import signal
 import sys
+from dataclasses import replace
 
 from testing.harness.bounced import Bounced
 from testing.harness.fabric import Fabric
@@ -63,7 +64,7 @@ def main() -> int:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     try:
         with build_image("debug") as image:
-            testbed = Testbed(image, DEBUG_MACHINE)
+            testbed = Testbed(image, replace(DEBUG_MACHINE, take_turns=False))
             try:
                 run(testbed, options)
             except (VmError, AssertionError):

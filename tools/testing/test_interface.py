@@ -40,7 +40,8 @@ def test_next_free_name_in_the_underlays_namespace_is_taken(roce):
     node.ip("link del ib0")
 
 
-def test_ifconfig(fabric):
+def test_ifconfig(timed_testbed, fabric_kind):
+    fabric = timed_testbed.fabric(fabric_kind)
     near, far, _ = fabric.nodes
     fabric.load_driver()
     bring_up([far])

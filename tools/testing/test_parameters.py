@@ -49,8 +49,8 @@ def test_value_that_is_no_number_is_refused(guest):
     assert any("tx_signal_rate" in line for line in guest.log())
 
 
-def test_ethtool_clamps_then_rounds(nodes):
-    node, other, _ = nodes
+def test_ethtool_clamps_then_rounds(timed_nodes):
+    node, other, _ = timed_nodes
     other.set_rate(8)
     for given, effective in (0, 1), (3, 4), (129, 128), (17, 32), (2000000000, 128):
         node.set_rate(given)

@@ -44,6 +44,8 @@ class Machine:
 
     cpus: int = 2
     memory_mib: int = 2048
+    take_turns: bool = False
+    """Emulated CPUs share one thread, so that none spins on a lock while the host runs others."""
     icount: bool = False
     """One instruction takes one nanosecond, on one CPU whatever `cpus` says."""
     shares: Sequence[Path] = ()
@@ -96,7 +98,8 @@ def _escaped(path: Path) -> str:
 
 
 def _processors(machine: Machine) -> list[str]:
-    emulated = ["-accel", "tcg", "-cpu", EMULATED_CPU]
+    accelerator = "tcg,thread=single" if machine.take_turns else "tcg"
+    emulated = ["-accel", accelerator, "-cpu", EMULATED_CPU]
     if machine.icount:
         return [*emulated, "-smp", "1", "-icount", "shift=0,sleep=off"]
     # Some virtual machines have a /dev/kvm that opens, but whose guests hang.

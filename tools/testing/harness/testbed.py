@@ -8,7 +8,7 @@ from .bounced import BOUNCING
 from .fabric import Fabric
 
 # By default each port maps a thousand management buffers, which takes the checkers seconds.
-DEBUG_MACHINE = Machine(kernel_arguments=[BOUNCING, "ib_core.recv_queue_size=64"])
+DEBUG_MACHINE = Machine(take_turns=True, kernel_arguments=[BOUNCING, "ib_core.recv_queue_size=64"])
 
 
 class Testbed:
