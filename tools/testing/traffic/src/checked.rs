@@ -88,7 +88,8 @@ pub struct Stream {
 }
 
 impl Stream {
-    const BLOCK_KIB: usize = 64;
+    /// Above 64, so that the stack can make its largest packets.
+    const BLOCK_KIB: usize = 256;
 
     pub fn exchange(&self, peer: &str, address: IpAddr) -> Result<()> {
         let listener = within(peer, || Ok(TcpListener::bind((address, 0))?))?;
