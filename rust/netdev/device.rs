@@ -112,10 +112,10 @@ impl<T: Driver> Device<T> {
 
     /// Its name at this moment.
     pub fn name(&self) -> Name {
-        let mut name = Name([0; sys::IFNAMSIZ as usize]);
-        // SAFETY: The device is valid, and the buffer has the size of a name.
-        unsafe { sys::netdev_copy_name(self.as_raw(), name.0.as_mut_ptr()) };
-        name
+        // SAFETY: The device is valid. A concurrent rename can only garble the copy.
+        let mut name = unsafe { (&raw const (*self.as_raw()).name).read_volatile() };
+        name[sys::IFNAMSIZ as usize - 1] = 0;
+        Name(name)
     }
 
     /// Brings the device up or takes it down, as an administrator would.
