@@ -163,8 +163,8 @@ def test_a_connection_that_closes_takes_no_buffers_with_it(timed_infiniband):
     """The interrupt for its last packets is still delayed when it ends."""
     near, far = connect(timed_infiniband)
     delay = far.inside("ethtool -C ib0 rx-usecs 65000 rx-frames 100")
-    ending = f"""ip netns exec {near.name} bash -c '
-        for _ in 1 2 3; do echo >/dev/udp/{far.ipv4}/9; done; ip link set ib0 down'"""
+    ending = timed_infiniband.hca(near).setting(fail_send="1 after 3")
+    ending += flooding(near, far, "--count 4")
     (before,), (after,) = watching(
         [far], f"{pinging(near, far.ipv4, BIG)}; {delay}; sleep 1", f"{ending}; sleep 1"
     )
