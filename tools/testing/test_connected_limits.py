@@ -12,6 +12,7 @@ from .harness.fabric import MTU, bring_up
 from .harness.hwsim import DEFAULT_PARTITION
 from .harness.infiniband import SimulatedFabric
 from .harness.node import Counters
+from .harness.offloads import checksum_errors
 
 BIG = 30000
 
@@ -224,9 +225,11 @@ def test_tcp_packets_beyond_64_kib_are_segmented(timed_infiniband):
     """The peer is in datagram mode, so the length of a chain tells the size of its packet."""
     near, far = timed_infiniband.connect()
     set_mode([near], "connected")
-    trace = traced(near, near.inside(f"traffic tcp {far.name} {far.ipv4} --kib 6000"))
+    errors = checksum_errors(far)
+    stream = f"traffic tcp {far.name} {far.ipv4} --kib 6000 --block-kib 256"
+    trace = traced(near, near.inside(stream))
     assert max(map(int, re.findall(r"post: .* count=(\d+)", trace))) > 65536 / MTU + 8
-    assert far.run("nstat -asz TcpInCsumErrors").split()[2] == "0"
+    assert checksum_errors(far) == errors
     assert not far.counters().nonzero("rx_dropped")
 
 
@@ -255,7 +258,8 @@ def test_datagram_mode_has_no_shared_queue(timed_infiniband):
 def test_every_mix_of_modes_with_the_in_tree_driver(timed_infiniband):
     fabric = timed_infiniband
     ours, theirs, _ = fabric.nodes
-    fabric.load_in_tree_driver([theirs], recv_queue_size=64)
+    # It allows no retry when it is out of buffers, so its ring must be larger than our bursts.
+    fabric.load_in_tree_driver([theirs])
     fabric.guest.run(f"""
         ip link set {fabric.hca(ours).interfaces()[0]} netns {fabric.nodes[2].name}
         modprobe ipoib_rs coexist=1 ports={fabric.hca(ours).name}

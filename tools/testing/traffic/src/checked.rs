@@ -10,6 +10,7 @@ use rand::{rngs::SmallRng, RngCore, SeedableRng};
 use socket2::{Domain, InterfaceIndexOrAddress, SockRef, Socket, Type};
 use std::io::{Read, Write};
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::num::NonZeroUsize;
 use std::time::Duration;
 use std::{error, fmt, iter, thread};
 
@@ -67,6 +68,9 @@ pub struct Tcp {
     /// How much to send each way.
     #[arg(long)]
     kib: usize,
+    /// How much to write at a time.
+    #[arg(long, default_value = "64")]
+    block_kib: NonZeroUsize,
 }
 
 impl Tcp {
@@ -74,6 +78,7 @@ impl Tcp {
         let stream = Stream {
             seed: 0,
             kib: self.kib,
+            block_kib: self.block_kib.get(),
             patience: PATIENCE,
         };
         stream.exchange(&self.peer, self.address)
@@ -84,13 +89,11 @@ impl Tcp {
 pub struct Stream {
     pub seed: usize,
     pub kib: usize,
+    pub block_kib: usize,
     pub patience: Duration,
 }
 
 impl Stream {
-    /// Above 64, so that the stack can make its largest packets.
-    const BLOCK_KIB: usize = 256;
-
     pub fn exchange(&self, peer: &str, address: IpAddr) -> Result<()> {
         let listener = within(peer, || Ok(TcpListener::bind((address, 0))?))?;
         SockRef::from(&listener).set_read_timeout(Some(self.patience))?;
@@ -113,8 +116,8 @@ impl Stream {
 
     fn blocks(&self, seed: usize) -> impl Iterator<Item = Vec<u8>> + '_ {
         (0..self.kib)
-            .step_by(Self::BLOCK_KIB)
-            .map(move |at| payload(seed + at, Self::BLOCK_KIB.min(self.kib - at) * KIB))
+            .step_by(self.block_kib)
+            .map(move |at| payload(seed + at, self.block_kib.min(self.kib - at) * KIB))
     }
 
     fn send(&self, mut stream: &TcpStream, seed: usize) -> Result<()> {

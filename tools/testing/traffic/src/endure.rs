@@ -62,6 +62,7 @@ impl Endure {
         let stream = Stream {
             seed: random.gen::<u32>() as usize,
             kib: 1 << random.gen_range(0..8),
+            block_kib: 1 << random.gen_range(2..8),
             patience: STREAM_PATIENCE,
         };
         stream.exchange(&self.peer, address)?;
