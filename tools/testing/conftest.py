@@ -26,6 +26,10 @@ CONNECTED = {"connected_fabric", "ib_fabric", "roce_nodes", "timed_nodes"}
 TESTBED = pytest.StashKey[Testbed]()
 
 
+def _is_timed(item: pytest.Function) -> bool:
+    return "timed_testbed" in item.fixturenames or bool(item.get_closest_marker("timed"))
+
+
 def _testbed(kernel: str, machine: Machine) -> Iterator[Testbed]:
     with build_image(kernel) as image:
         testbed = Testbed(image, machine)
@@ -53,8 +57,9 @@ def icount_testbed() -> Iterator[Testbed]:
 
 
 @pytest.fixture
-def testbed(debug_testbed: Testbed, request: pytest.FixtureRequest) -> Iterator[Testbed]:
-    yield from _lend(debug_testbed, request)
+def testbed(request: pytest.FixtureRequest) -> Iterator[Testbed]:
+    name = "icount_testbed" if _is_timed(request.node) else "debug_testbed"
+    yield from _lend(request.getfixturevalue(name), request)
 
 
 @pytest.fixture
@@ -66,7 +71,7 @@ def timed_testbed(icount_testbed: Testbed, request: pytest.FixtureRequest) -> It
 def fabric_kind(request: pytest.FixtureRequest) -> type[Fabric]:
     """In the debug guest, InfiniBand has real DMA, for the checkers to watch."""
     kind = FABRICS[request.param]
-    return Bounced if kind is InfiniBand and "testbed" in request.fixturenames else kind
+    return Bounced if kind is InfiniBand and not _is_timed(request.node) else kind
 
 
 @pytest.fixture
@@ -144,7 +149,7 @@ def _fabric_of(item: pytest.Function) -> str:
 
 def _batch_of(item: pytest.Function) -> str:
     """The tests of a batch run on one worker, so that no other makes the same guest or fabric."""
-    if "timed_testbed" in item.fixturenames:
+    if _is_timed(item):
         return "timed"
     if "testbed" in item.fixturenames:
         return _fabric_of(item) or "debug"
@@ -164,8 +169,8 @@ def pytest_collection_modifyitems(items: list[pytest.Function]) -> None:
 @pytest.hookimpl(trylast=True)
 def pytest_runtest_teardown(item: pytest.Function, nextitem: pytest.Function | None) -> None:
     """Stops the timed guest between uses, because it keeps a host CPU busy even while it idles."""
-    was_timed = "timed_testbed" in item.fixturenames and TESTBED in item.stash
-    if was_timed and nextitem and "timed_testbed" not in nextitem.fixturenames:
+    was_timed = _is_timed(item) and TESTBED in item.stash
+    if was_timed and nextitem and not _is_timed(nextitem):
         item.stash[TESTBED].close()
 
 

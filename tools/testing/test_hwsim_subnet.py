@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from .harness.fabric import bring_up
 from .harness.hwsim import SWITCH_GUID
 from .harness.infiniband import QKEY, use_connected_mode
@@ -16,6 +18,7 @@ def fields(output):
     return dict(re.findall(r"^(\w+):\.+(.*)$", output, re.MULTILINE))
 
 
+@pytest.mark.timed
 def test_diagnostic_tools(infiniband):
     run, hca = infiniband.guest.run, infiniband.hcas[1]
     lid = hca.lid()
@@ -71,6 +74,7 @@ def test_in_tree_driver(infiniband):
     near.run(f"ping -c 1 -W 30 -M do -s 65000 {far.ipv4}")
 
 
+@pytest.mark.timed
 def test_subnet_manager_changes(infiniband):
     """ib_ipoib recovers from each only if it gets the right event."""
     near, far, _ = infiniband.nodes
@@ -103,6 +107,7 @@ def test_subnet_manager_changes(infiniband):
     eventually(lambda: hca.port("gids/0"), lambda gid: gid.startswith("fec0:0000:0000:0001:"))
 
 
+@pytest.mark.timed
 def test_disabling_a_switch_port(infiniband):
     hca, run = infiniband.hcas[1], infiniband.guest.run
     for action, state in ("disable", "DOWN"), ("enable", "ACTIVE"):

@@ -1,9 +1,12 @@
 """An interface appears for each port, and the usual tools drive it."""
 
+import pytest
+
 from .harness.fabric import MTU, bring_up
 from .harness.wire import BROADCAST
 
 
+@pytest.mark.timed
 def test_interface_is_infiniband(nodes):
     link = nodes[0].link()
     assert (link["link_type"], link["mtu"]) == ("infiniband", MTU)
@@ -13,6 +16,7 @@ def test_interface_is_infiniband(nodes):
     assert "generic-receive-offload: on" in nodes[0].run("ethtool -k ib0")
 
 
+@pytest.mark.timed
 def test_link_local_addresses_differ_and_answer(nodes):
     addresses = [node.run("ip -6 -brief address show ib0 scope link").split()[2] for node in nodes]
     assert len(set(addresses)) == len(nodes)
@@ -32,6 +36,7 @@ def test_ports_before_and_after_loading(fabric):
     early.exchange(late)
 
 
+@pytest.mark.timed
 def test_next_free_name_in_the_underlays_namespace_is_taken(roce):
     node = roce.nodes[0]
     node.ip("link add ib0 type veth peer ib2")

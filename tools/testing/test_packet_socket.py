@@ -2,6 +2,8 @@
 
 from ipaddress import IPv4Address
 
+import pytest
+
 from .harness.wire import ARP, BROADCAST, IPV4, capture, header, send_raw
 
 
@@ -11,6 +13,7 @@ def arp(operation, sender, target, target_address):
     return header(ARP) + fixed + sender_part + target_address + IPv4Address(target.ipv4).packed
 
 
+@pytest.mark.timed
 def test_raw_arp_request_is_answered(nodes):
     near, far, _ = nodes
 
@@ -30,6 +33,7 @@ def test_received_frame_has_twenty_zeros_and_the_header(nodes):
     assert len(frame) == 24 + 28 + 100
 
 
+@pytest.mark.timed
 def test_arping(nodes):
     near, far, _ = nodes
     output = near.run(f"arping -I ib0 -f -w 30 {far.ipv4}")

@@ -10,6 +10,7 @@ def in_effect(guest):
     return tuple(map(int, values.split()))
 
 
+@pytest.mark.timed
 def test_defaults(fabric):
     node = fabric.nodes[0]
     fabric.load_driver()

@@ -35,6 +35,7 @@ def await_mtu(node, mtu):
     eventually(node.link, lambda link: link["mtu"] == mtu)
 
 
+@pytest.mark.timed
 def test_address_is_the_qpn_and_the_gid(roce_nodes):
     node = roce_nodes[0]
     address = node.hardware_address()
@@ -43,6 +44,7 @@ def test_address_is_the_qpn_and_the_gid(roce_nodes):
     assert f"lqpn {int.from_bytes(address[1:4])} " in queue_pairs
 
 
+@pytest.mark.timed
 def test_destination_macs_are_resolved(roce_nodes):
     near, *peers = roce_nodes
     expected = {f"::ffff:{underlay_address(peer)}": underlay_mac(peer) for peer in peers}
@@ -52,6 +54,7 @@ def test_destination_macs_are_resolved(roce_nodes):
 
 
 @pytest.mark.parametrize("kind", ["unicast", "broadcast", "multicast"])
+@pytest.mark.timed
 def test_wire_format(roce_nodes, kind):
     near, far, _ = roce_nodes
     send, destination, qpn = {
@@ -117,6 +120,7 @@ def test_address_follows_the_underlay(roce):
     assert [line for line in near.log() if "no carrier" in line] == [NO_ADDRESS]
 
 
+@pytest.mark.timed
 def test_reason_for_no_carrier_is_logged_once_up(roce):
     node = roce.nodes[0]
     node.ip("address flush dev eth0")
@@ -130,6 +134,7 @@ def test_reason_for_no_carrier_is_logged_once_up(roce):
     assert node.log() == [NO_ADDRESS]
 
 
+@pytest.mark.timed
 def test_mtu_follows_the_underlay(roce):
     near, far = roce.connect()
     for underlay, mtu in (4200, 4092), (1500, 1020), (2200, 2044):
@@ -141,6 +146,7 @@ def test_mtu_follows_the_underlay(roce):
     assert near.log() == [TOO_SMALL] * 2
 
 
+@pytest.mark.timed
 def test_mtu_follows_while_down_and_respects_the_administrator(roce):
     node = roce.nodes[0]
     roce.load_driver()

@@ -2,6 +2,8 @@
 
 import time
 
+import pytest
+
 
 def flood(sender, receiver, options):
     before = sender.settled_counters()
@@ -62,6 +64,7 @@ def test_receive_buffers_are_posted_in_chains(timed_nodes):
     assert 0 < change["rx_doorbells"] <= change["rx_packets"] / 4
 
 
+@pytest.mark.timed
 def test_rate_changes_under_traffic(nodes):
     near, far, _ = nodes
     stream = near.start(f"""sh -ec '

@@ -1,5 +1,7 @@
 """Payloads arrive intact, at every signal rate."""
 
+import pytest
+
 from .harness.fabric import MTU, bring_up
 
 HEADERS = {"ipv4": 28, "ipv6": 48}
@@ -68,6 +70,7 @@ def test_every_pair_talks_at_once(nodes):
     assert [(done.status, done.stderr) for done in (s.wait() for s in streams)] == [(0, "")] * 3
 
 
+@pytest.mark.timed
 def test_first_packet_to_a_neighbour_is_not_lost(fabric):
     near, far, _ = fabric.nodes
     fabric.load_driver()
