@@ -97,6 +97,7 @@ def test_connected_mode(mixed):
     check_segments(near, far)
 
 
+@pytest.mark.long
 def test_modes_change_under_traffic(mixed):
     """Nobody flushes anything: the new address is announced."""
     near, far, _ = mixed

@@ -90,6 +90,7 @@ def test_each_connection_signals_selectively(timed_infiniband, rate):
     assert not (near_3 - near_2).nonzero("tx_")
 
 
+@pytest.mark.long
 def test_idle_connections_are_retired(timed_infiniband):
     near, far = connect(timed_infiniband)
     ping = pinging(near, far.ipv4, BIG)

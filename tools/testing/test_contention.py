@@ -2,6 +2,8 @@
 
 from ipaddress import IPv6Address
 
+import pytest
+
 from .harness.fabric import bring_up
 from .harness.infiniband import use_connected_mode
 from .harness.polling import eventually
@@ -20,6 +22,7 @@ def streams(near, far, count, kib):
     """)
 
 
+@pytest.mark.long
 def test_sixteen_streams_in_each_mode(fabric):
     near, far = fabric.connect()
     streams(near, far, 16, kib=64)
@@ -29,6 +32,7 @@ def test_sixteen_streams_in_each_mode(fabric):
     assert not near.settled_counters().nonzero("tx_held_bytes", *CLEAN)
 
 
+@pytest.mark.long
 def test_connected_stream_beside_a_multicast_flood(fabric):
     """The two queue pairs complete in no particular order."""
     near, far = fabric.connect()
@@ -63,6 +67,7 @@ def test_full_ring_wakes_in_each_mode(timed_testbed, fabric_kind):
     flood_then_ping()
 
 
+@pytest.mark.long
 def test_groups_churn_through_port_events(bounced):
     near, far = bounced.connect(recv_queue_size=16)
     groups = [str(IPv6Address("ff05::3:0") + n) for n in range(200)]
@@ -96,6 +101,7 @@ def test_groups_churn_through_port_events(bounced):
     await_members(0)
 
 
+@pytest.mark.long
 def test_rmmod_amid_mode_writes_children_and_port_flaps(bounced):
     near, far, _ = bounced.nodes
     guest, hca = near.guest, bounced.hca(near)

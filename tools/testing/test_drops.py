@@ -28,6 +28,7 @@ def test_malformed_datagram(connected_fabric, cause):
     }
 
 
+@pytest.mark.long
 def test_dropped_datagrams_give_their_buffers_back(fabric):
     sender, receiver = fabric.connect(recv_queue_size=8)
     for cause, payloads in MALFORMED.items():

@@ -122,6 +122,7 @@ def test_down_with_a_gap_is_silent_and_immediate(timed_nodes):
     near.exchange(far)
 
 
+@pytest.mark.long_on("ib")
 def test_hundred_rounds_of_send_down_up(fabric):
     near, far = fabric.connect(recv_queue_size=16)
     address = near.hardware_address()

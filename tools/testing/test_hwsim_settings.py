@@ -108,6 +108,7 @@ def test_an_open_file_keeps_the_module(guest):
         assert "in use" in guest.attempt(f"rmmod ib_hwsim 3<{DEBUGFS}/time").stderr
 
 
+@pytest.mark.long
 def test_failed_allocations_leak_nothing(guest):
     """The scan at the end of the run would find the leak."""
     script = Path(__file__).with_name("fail_allocations.py")

@@ -10,6 +10,7 @@ from .harness.fabric import bring_up
 HERE = Path(__file__).parent
 
 
+@pytest.mark.long
 def test_loading(bounced):
     near, far, _ = bounced.nodes
     hca = bounced.hca(near)
@@ -27,6 +28,7 @@ def test_loading(bounced):
 
 
 @pytest.mark.parametrize(("injector", "least"), [("failslab", 20), ("fail_page_alloc", 2)])
+@pytest.mark.long
 def test_opening_and_joining(bounced, injector, least, record_property):
     near, far, _ = bounced.nodes
     hca = bounced.hca(near)

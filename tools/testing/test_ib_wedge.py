@@ -58,6 +58,7 @@ def leaky_fabric():
         guest.check_log()
 
 
+@pytest.mark.long
 def test_buffers_are_leaked_if_the_reset_fails(leaky_fabric):
     near, far = leaky_fabric.connect(recv_queue_size=16)
     guest, hca = near.guest, leaky_fabric.hca(near)

@@ -37,6 +37,7 @@ def check_partition(site, name):
     return link["linkinfo"]["info_data"]
 
 
+@pytest.mark.long
 def test_network_manager_activates_a_partition(site):
     """It finds the port by its hardware address, and writes `mode` on each activation."""
     site.guest.run(f"""
@@ -58,6 +59,7 @@ def test_network_manager_activates_a_partition(site):
     """)
 
 
+@pytest.mark.long
 def test_networkd_activates_a_partition(site):
     profile = {
         "/etc/systemd/network/port.network": """

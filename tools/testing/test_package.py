@@ -33,6 +33,7 @@ def dkms_build(source, kdir, **environment):
     return subprocess.run(command, cwd=source, env=env, capture_output=True, text=True)
 
 
+@pytest.mark.long
 def test_packaged_source_builds_what_dkms_expects(source, stock):
     done = dkms_build(source, stock)
     assert done.returncode == 0, done.stderr
@@ -41,6 +42,7 @@ def test_packaged_source_builds_what_dkms_expects(source, stock):
     assert sorted(expected) == sorted(module.stem for module in source.glob("*.ko"))
 
 
+@pytest.mark.long
 def test_package_skips_a_kernel_whose_source_is_of_another_version(source, stock, tmp_path):
     """Debian's headers, and dpkg's database, are made up."""
     (tmp_path / "include").symlink_to(stock / "include")

@@ -4,6 +4,8 @@ import json
 from collections import Counter
 from pathlib import Path
 
+import pytest
+
 from .harness.fabric import bring_up
 from .harness.hwsim import DEFAULT_PARTITION
 from .harness.polling import eventually
@@ -141,6 +143,7 @@ done
 """
 
 
+@pytest.mark.long
 def test_removal_with_busy_children(fabric):
     """On one fabric the module goes, and on the other the port."""
     near, far = fabric.connect(recv_queue_size=16)

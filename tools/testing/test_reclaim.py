@@ -4,6 +4,8 @@ import re
 from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
+
 from vm import Guest, Machine, build_image
 
 from .harness.hwsim import DEBUGFS
@@ -32,6 +34,7 @@ def allocations_that_may_write_back(guest):
     stacks += trace.split("<stack trace>")[1:]
 
 
+@pytest.mark.long
 def test_connecting_and_recovering_start_no_writeback(bounced):
     near, far = bounced.connect(recv_queue_size=16)
     hca = bounced.hca(near)
@@ -52,6 +55,7 @@ def test_connecting_and_recovering_start_no_writeback(bounced):
     assert [stack for stack in stacks if "[ipoib_rs]" in stack] == []
 
 
+@pytest.mark.long
 def test_nfs_writes_back_under_memory_pressure():
     script = Path(__file__).with_name("nfs_writeback.sh")
     with build_image("stock") as image, Guest(image, Machine(icount=True, memory_mib=384)) as guest:

@@ -3,11 +3,14 @@
 The files come from the package, and the modules from the checkout rather than from DKMS.
 """
 
+import pytest
+
 from vm import Disk, Machine, build_image
 
 from .harness.site import ADAPTERS, SEND_QUEUE_SIZE, Site, build_package
 
 
+@pytest.mark.long
 def test_swap_across_reboots(tmp_path):
     package = build_package(tmp_path)
     machine = Machine(cpus=1, disk=Disk(tmp_path / "disk"), shares=[tmp_path])
