@@ -160,6 +160,8 @@ def _batch_of(item: pytest.Function) -> str:
 def pytest_collection_modifyitems(items: list[pytest.Function]) -> None:
     """Puts the tests that can share a guest and a fabric next to each other."""
     for item in items:
+        if any(mark.args == (_fabric_of(item),) for mark in item.iter_markers("long_on")):
+            item.add_marker("long")
         item.add_marker(pytest.mark.xdist_group(_batch_of(item)))
     items.sort(
         key=lambda it: (_batch_of(it), _fabric_of(it), CONNECTED.isdisjoint(it.fixturenames))

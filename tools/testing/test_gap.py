@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import pytest
+
 from .harness.polling import eventually
 
 # Level, name and value, as socat takes them.

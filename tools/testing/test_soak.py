@@ -12,6 +12,7 @@ from vm import CHECKOUT
 SEED = 1
 
 
+@pytest.mark.long_on("roce")
 def test_soak(fabric, record_property):
     record_property("figures", soak(fabric, SEED, seconds=30, say=print))
 
