@@ -83,8 +83,9 @@ def test_bad_option_is_named(option):
         "CFI failure at f+0x1/0x2",
         "INFO: task ip:1 blocked for more than 120 seconds.",
         "unregister_netdevice: waiting for ib0 to become free. Usage count = 2",
+        "page_pool_release_retry() stalled pool shutdown: id 4, 1 inflight 120 sec",
     ],
-    ids=["lockdep", "kasan", "bug", "cfi", "hung_task", "reference"],
+    ids=["lockdep", "kasan", "bug", "cfi", "hung_task", "reference", "page_pool"],
 )
 def test_expected_warning_hides_no_other(heading):
     log = ["WARNING: expected", "Call Trace:", "before", heading, "after"]

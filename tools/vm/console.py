@@ -10,7 +10,9 @@ from contextlib import suppress
 FAULT = re.compile(
     r"WARNING:|\bBUG\b|Oops|Kernel panic|UBSAN:|CFI failure|rust_kernel: panicked"
     r"|INFO: (task .* blocked|trying to register non-static key|rcu\w* .*stall)"
-    r"|NETDEV WATCHDOG|unregister_netdevice: waiting|ref_tracker:|page_pool_release_retry"
+    r"|NETDEV WATCHDOG|unregister_netdevice: waiting|ref_tracker:"
+    # The stack may keep a page for the minute of IPv6 reassembly. A leak is reported again later.
+    r"|page_pool_release_retry.* inflight \d{3,} sec"
 )
 # Debian's kernel says this of the emulated CPU.
 HARMLESS = re.compile(r"RETBleed|Speculative Return Stack Overflow|Spectre")
