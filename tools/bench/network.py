@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 
+from testing.harness.connected import set_mode
 from testing.harness.fabric import MTU, QUIET_STACK, bring_up
 from testing.harness.hwsim import Simulator
 from testing.harness.node import Node
@@ -32,11 +33,9 @@ class Network(ABC):
     def connect(self, driver: str) -> Link:
         simulator = self._attach(driver)
         if self.setup.connected and driver != VETH:
+            set_mode(self.nodes, "connected")
             for node in self.nodes:
-                setting = (
-                    f"echo connected >/sys/class/net/ib0/mode; ip link set ib0 mtu {self.setup.mtu}"
-                )
-                self.guest.run(f"ip netns exec {node.name} sh -ec '{setting}'")
+                node.ip(f"link set ib0 mtu {self.setup.mtu}")
         bring_up(self.nodes)
         for node in self.nodes:
             if (mtu := node.link()["mtu"]) != self.setup.mtu:

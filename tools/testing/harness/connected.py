@@ -10,7 +10,7 @@ MAX_MTU = 65520
 
 def setting_mode(node: Node, mode: str) -> str:
     """A script that sets it."""
-    return f"ip netns exec {node.name} sh -c 'echo {mode} >/sys/class/net/ib0/mode'\n"
+    return node.with_sysfs(f"echo {mode} >/sys/class/net/ib0/mode") + "\n"
 
 
 def set_mode(nodes: Sequence[Node], mode: str) -> None:
