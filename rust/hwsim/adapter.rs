@@ -62,6 +62,7 @@ impl Adapter {
             max_send_sges: settings.send_sges,
             max_receive_sges: settings.receive_sges,
             max_inline: settings.inline_size,
+            max_region_pages: 512,
             srq: settings.srq,
             checksum: settings.checksum,
         })
@@ -242,6 +243,18 @@ impl Observer for Adapter {
             Activity::TimerExpired(spent) => self.fabric.account_timer(spent),
             Activity::AhCreated => counters.count(Event::AhCreated),
             Activity::AhDestroyed => counters.count(Event::AhDestroyed),
+            Activity::RegionCreated => counters.count(Event::RegionCreated),
+            Activity::RegionDestroyed => counters.count(Event::RegionDestroyed),
+            Activity::Registered { remote } => {
+                counters.count(Event::Registration);
+                counters.count(Event::ValidKey);
+                counters.add(Event::ValidRemoteKey, remote.into());
+            }
+            Activity::Invalidated => counters.count(Event::Invalidation),
+            Activity::Revoked { remote } => {
+                counters.subtract(Event::ValidKey, 1);
+                counters.subtract(Event::ValidRemoteKey, remote.into());
+            }
         }
     }
 }

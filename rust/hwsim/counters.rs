@@ -35,6 +35,12 @@ events! {
     Retry "retries",
     AhCreated "ahs_created",
     AhDestroyed "ahs_destroyed",
+    RegionCreated "mrs_created",
+    RegionDestroyed "mrs_destroyed",
+    Registration "registrations",
+    Invalidation "invalidations",
+    ValidKey "valid_keys",
+    ValidRemoteKey "valid_remote_keys",
     Sent "tx_messages",
     SentBytes "tx_bytes",
     Received "rx_messages",
@@ -65,6 +71,11 @@ impl Counters {
     #[inline]
     pub(crate) fn count(&self, event: Event) {
         self.add(event, 1);
+    }
+
+    /// For the counters that say how many there are now.
+    pub(crate) fn subtract(&self, event: Event, amount: usize) {
+        self.add(event, amount.wrapping_neg());
     }
 
     /// Prints the sums of `all`.

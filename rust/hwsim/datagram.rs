@@ -176,6 +176,7 @@ impl Node {
             global: header.global.is_some(),
             checksum_ok: verify && !qp.is_management() && checksum::verify(payload),
             solicited: header.solicited,
+            invalidated: None,
         });
         if result.is_ok() {
             self.count(&qp, Event::Received, 1);

@@ -135,6 +135,7 @@ impl Fabric {
             for _ in 0..BURST {
                 match subnet.step(qp, start, wire).unwrap_or(Progress::Idle) {
                     Progress::Busy => {}
+                    Progress::Slow => break,
                     progress => return progress,
                 }
             }
@@ -160,7 +161,7 @@ impl Fabric {
             let qp = ticket.into_arc();
             match self.serve(&qp, start) {
                 Progress::Idle => {}
-                Progress::Busy => {
+                Progress::Busy | Progress::Slow => {
                     again = true;
                     qp.enlist(&mut left);
                 }
@@ -169,13 +170,19 @@ impl Fabric {
                     qp.enlist(&mut left);
                 }
             }
-            if batch.is_empty() {
+            if batch.is_empty() || again {
                 self.with_subnet(|subnet| batch.push_all_back(&mut subnet.take_failed(&mut left)));
+            }
+            if again {
+                break;
             }
         }
 
         let mut schedule = self.schedule.lock();
-        schedule.ready.push_all_back(&mut left);
+        // Those that have had no turn in this run go first in the next.
+        batch.push_all_back(&mut schedule.ready);
+        batch.push_all_back(&mut left);
+        schedule.ready = batch;
         if let (Some(until), Some(timer)) = (alarm, &mut schedule.alarm) {
             timer.start(SHORTEST_WAIT.max(until - start));
         }

@@ -6,7 +6,8 @@
 //! has the [`subnet`] carry out each request, as a [`datagram`] or over a [`reliable`] connection.
 //! The subnet manager configures the [`port`]s and the [`switch`] through their agents ([`sma`]).
 //!
-//! Locks nest in this order: the subnet, a send queue, a receive queue, a completion queue.
+//! Locks nest in this order: the subnet, a send queue, a receive queue, and then a completion
+//! queue or a domain's regions.
 
 #![forbid(unsafe_code)]
 

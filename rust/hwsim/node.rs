@@ -153,7 +153,7 @@ impl Node {
         send: Sending<'_>,
         result: Result<(), Status>,
     ) {
-        if result.is_ok() {
+        if result.is_ok() && !matches!(send.operation(), Operation::Local) {
             self.count(qp, Event::Sent, 1);
             self.count(qp, Event::SentBytes, send.size());
             self.count(qp, Event::Inline, send.is_inline().into());

@@ -16,7 +16,7 @@ use kernel::{prelude::*, sync::Arc, time::Delta};
 use provider::{Arrival, Attributes, Operation, QpEvent, Sending, Service, State, Status};
 
 /// The longest message. It is copied with interrupts off.
-pub(crate) const MAX_MESSAGE: usize = 1 << 20;
+pub(crate) const MAX_MESSAGE: usize = 2 << 20;
 const PSN_MASK: u32 = 0xff_ffff;
 const RNR_FOR_EVER: u8 = 7;
 
@@ -120,12 +120,19 @@ impl Node {
                 receive.write(offset, piece)
             })?,
         };
+        let invalidated = match message.send.operation() {
+            Operation::Send { invalidate } => invalidate,
+            _ => None,
+        };
+        let stored =
+            stored.and_then(|()| invalidated.map_or(Ok(()), |key| receive.invalidate(key)));
         let arrival = stored.map(|()| Arrival {
             size: message.send.size(),
             source_qp: message.source_qp,
             source_lid: message.source_lid,
             sl: message.requester.path.sl,
             solicited: message.send.solicited(),
+            invalidated,
             ..Default::default()
         });
         self.complete_receive(qp, receive, arrival);

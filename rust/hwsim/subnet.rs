@@ -13,6 +13,9 @@ use crate::{
 use kernel::{list::List, prelude::*, sync::Arc, time::Delta};
 use provider::{Operation, PortEvent, State, Status};
 
+/// Copying more than this takes a noticeable part of a run.
+const LONG_MESSAGE: usize = 1 << 16;
+
 /// Holds the packet that is on its way.
 pub(crate) type Wire = [u8; MAX_MTU];
 
@@ -36,6 +39,8 @@ pub(crate) enum Progress {
     Idle,
     /// Another step.
     Busy,
+    /// Another step, after a look at the clock: this one may have taken long.
+    Slow,
     /// Another step, at this time on the fabric's clock.
     Waiting(Delta),
 }
@@ -151,16 +156,22 @@ impl Subnet {
             return Ok(Progress::Waiting(resume));
         }
 
-        let faults = &node.panel.faults;
+        let (faults, mut progress) = (&node.panel.faults, Progress::Busy);
         let result = match send.operation() {
             _ if faults.strike(&faults.send, Some(qp)) => Err(Status::General),
             Operation::Datagram(datagram) => self.send_datagram(qp, &send, datagram, wire)?,
-            Operation::Send | Operation::Write => match self.send_reliably(qp, &send, now, wire)? {
-                Some(result) => result,
-                None => return Ok(Progress::Busy),
-            },
+            Operation::Send { .. } | Operation::Write => {
+                if send.size() > LONG_MESSAGE {
+                    progress = Progress::Slow;
+                }
+                match self.send_reliably(qp, &send, now, wire)? {
+                    Some(result) => result,
+                    None => return Ok(progress),
+                }
+            }
+            Operation::Local => send.manage_memory(),
         };
         self.node(qp.node)?.complete_send(qp, send, result);
-        Ok(Progress::Busy)
+        Ok(progress)
     }
 }

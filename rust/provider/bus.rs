@@ -2,6 +2,7 @@
 
 //! The adapter's place in the device tree, and its way to memory.
 
+use crate::mr;
 use core::ptr;
 use kernel::{device, error::to_result, faux, prelude::*, types::Opaque};
 
@@ -35,7 +36,13 @@ pub(crate) struct Parent {
 
 impl Parent {
     pub(crate) fn new(name: &CStr) -> Result<Self> {
-        let parameters = KBox::new(Opaque::zeroed(), GFP_KERNEL)?;
+        let parameters = sys::device_dma_parameters {
+            max_segment_size: u32::MAX,
+            // A bounce buffer that moved data within its page would put gaps into a page list.
+            min_align_mask: mr::SMALLEST_PAGE - 1,
+            ..Default::default()
+        };
+        let parameters = KBox::new(Opaque::new(parameters), GFP_KERNEL)?;
         let raw_parameters = parameters.get();
         let parent = Self {
             device: faux::Registration::new(name, None)?,

@@ -40,6 +40,8 @@ pub enum Status {
     LocalProtection = sys::IB_WC_LOC_PROT_ERR,
     /// The queue pair is in error, and the request was not tried.
     Flushed = sys::IB_WC_WR_FLUSH_ERR,
+    /// A registration or an invalidation is not allowed.
+    MemoryManagement = sys::IB_WC_MW_BIND_ERR,
     /// The message is too long for the responder's buffers.
     RemoteInvalidRequest = sys::IB_WC_REM_INV_REQ_ERR,
     /// The responder does not allow the access.

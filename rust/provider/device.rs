@@ -7,6 +7,7 @@ use crate::{
     bus::{Addressing, Parent},
     cq,
     interrupt::{Controller, InterruptController, Line, Target},
+    mr,
     object::Object,
     pd, port, qp, receive, send, PortEvents, Provider,
 };
@@ -40,6 +41,8 @@ pub struct Description {
     pub max_receive_sges: u32,
     /// The most bytes of inline data in a send request.
     pub max_inline: u32,
+    /// The most pages in a fast registration.
+    pub max_region_pages: u32,
     /// Whether it has shared receive queues.
     pub srq: bool,
     /// Whether it computes and verifies the IP checksums of datagrams.
@@ -84,6 +87,7 @@ impl<P: Provider> Device<P> {
             | sys::IB_DEVICE_BAD_QKEY_CNTR
             | sys::IB_DEVICE_PORT_ACTIVE_EVENT
             | sys::IB_DEVICE_SYS_IMAGE_GUID
+            | sys::IB_DEVICE_MEM_MGT_EXTENSIONS
             | sys::IB_DEVICE_RC_RNR_NAK_GEN;
         if this.checksum {
             flags |= sys::IB_DEVICE_UD_IP_CSUM;
@@ -98,6 +102,10 @@ impl<P: Provider> Device<P> {
             max_cq: MANY,
             max_cqe: this.max_completions,
             max_pd: MANY,
+            max_mr: MANY,
+            max_mr_size: u64::MAX,
+            page_size_cap: (!(mr::SMALLEST_PAGE - 1)).into(),
+            max_fast_reg_page_list_len: this.max_region_pages,
             max_ah: MANY,
             max_mcast_grp: MANY,
             max_mcast_qp_attach: MANY,
@@ -127,6 +135,7 @@ impl<P: Provider> Device<P> {
         };
         ah::install::<P>(&mut operations);
         cq::install::<P>(&mut operations);
+        mr::install::<P>(&mut operations);
         pd::install::<P>(&mut operations);
         port::install::<P>(&mut operations);
         qp::install::<P>(&mut operations);

@@ -8,7 +8,8 @@
 //!
 //! A consumer's memory is reached only through a [`Sending`] or a [`Receiving`]. Each locks its
 //! queue and is used up by completing it, so no access can follow the completion, the reset or
-//! the destruction that gives the memory back.
+//! the destruction that gives the memory back. Registered memory is also reached only while its
+//! key is valid.
 
 mod ah;
 mod attributes;
@@ -16,6 +17,7 @@ mod bus;
 mod cq;
 mod device;
 mod interrupt;
+mod mr;
 mod notify;
 mod object;
 mod pd;
@@ -23,6 +25,7 @@ mod port;
 mod qp;
 mod queue;
 mod receive;
+mod region;
 mod ring;
 mod send;
 
@@ -114,6 +117,22 @@ pub enum Activity {
     AhCreated,
     /// An address handle was destroyed.
     AhDestroyed,
+    /// A region for fast registration was made.
+    RegionCreated,
+    /// Such a region was destroyed.
+    RegionDestroyed,
+    /// A key has become valid.
+    Registered {
+        /// Whether peers can use it.
+        remote: bool,
+    },
+    /// A request to invalidate was carried out, be the key valid or not.
+    Invalidated,
+    /// A key is no longer valid.
+    Revoked {
+        /// Whether peers could use it.
+        remote: bool,
+    },
 }
 
 /// Gives a callback's result the form that C expects.

@@ -16,6 +16,11 @@ impl<C, T> Object<C, T> {
     /// How much the core must allocate.
     pub(crate) const SIZE: usize = size_of::<Self>();
 
+    /// For the few objects that the provider allocates.
+    pub(crate) fn new(core: C, data: T) -> Self {
+        Self { core, data }
+    }
+
     /// Stores the data.
     ///
     /// # Safety
@@ -30,11 +35,21 @@ impl<C, T> Object<C, T> {
     ///
     /// # Safety
     ///
-    /// [`Self::init`] must have been called on `core`, and [`Self::take`] not be during `'a`.
+    /// `core` must have its data, from [`Self::new`] or [`Self::init`], for all of `'a`.
     #[inline]
     pub(crate) unsafe fn get<'a>(core: *mut C) -> &'a T {
         // SAFETY: The caller guarantees that the data is there.
         unsafe { &(*core.cast::<Self>()).data }
+    }
+
+    /// Borrows the data exclusively.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::get`], and nobody else may use the data during `'a`.
+    pub(crate) unsafe fn get_mut<'a>(core: *mut C) -> &'a mut T {
+        // SAFETY: The caller guarantees that the data is there, and is ours alone.
+        unsafe { &mut (*core.cast::<Self>()).data }
     }
 
     /// Moves the data out.

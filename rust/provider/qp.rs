@@ -8,7 +8,7 @@ use crate::{
     errno,
     interrupt::{Line, Target},
     object::Object,
-    pd::Keys,
+    pd::{Keys, PdObject},
     queue::{Locked, Shape, WorkQueue},
     receive::{self, ReceiveQueue, SrqObject},
     send, Change, Gid, Provider, Report, Status,
@@ -161,8 +161,10 @@ impl Shared {
             known_flags |= sys::IB_SEND_IP_CSUM;
         }
         let signal_all = init.sq_sig_type == sys::IB_SIGNAL_ALL_WR;
-        let send = WorkQueue::new(send, c"SendQueue", static_lock_class!())?;
-        let receive = receive::new_queue(receive)?;
+        // SAFETY: The domain is a live one of this device.
+        let regions = unsafe { PdObject::get((*raw).pd) };
+        let send = WorkQueue::new(send, regions.clone(), c"SendQueue", static_lock_class!())?;
+        let receive = receive::new_queue(receive, regions.clone())?;
         let line = Line::new(&device.interrupts)?;
         let shared = pin_init!(Self {
             send <- send,

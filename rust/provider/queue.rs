@@ -2,14 +2,21 @@
 
 //! What send, receive and shared receive queues have in common.
 
-use crate::{bus::Addressing, cq::Entry, pd::Keys, ring::Ring, Status};
+use crate::{
+    bus::Addressing,
+    cq::Entry,
+    pd::Keys,
+    region::{Access, Extent, Regions},
+    ring::Ring,
+    Status,
+};
 use core::{ops::Range, ptr::NonNull, slice};
 use kernel::{
     prelude::*,
     sync::{
         atomic::{Atomic, Relaxed},
         lock::spinlock::SpinLockIrqGuard,
-        LockClassKey, SpinLockIrq,
+        Arc, LockClassKey, SpinLockIrq,
     },
 };
 
@@ -61,6 +68,8 @@ pub(crate) struct WorkQueue<T> {
     /// How many requests were ever covered by a completion that was then polled.
     freed: Atomic<u32>,
     pub(crate) shape: Shape,
+    /// Those of its protection domain.
+    pub(crate) regions: Arc<Regions>,
 }
 
 /// The first `len` of the `stride` items that belong to `slot`.
@@ -74,6 +83,7 @@ impl<T: Unpin> WorkQueue<T> {
     /// Queues of different kinds are locked together, so each kind brings its own lock class.
     pub(crate) fn new(
         shape: Shape,
+        regions: Arc<Regions>,
         name: &'static CStr,
         class: Pin<&'static LockClassKey>,
     ) -> Result<impl PinInit<Self>> {
@@ -90,6 +100,7 @@ impl<T: Unpin> WorkQueue<T> {
             pending <- SpinLockIrq::new(pending, name, class),
             freed: Atomic::new(0),
             shape,
+            regions,
         }))
     }
 
@@ -208,9 +219,10 @@ impl<T: Unpin> Locked<'_, T> {
     /// with the piece's position among those bytes, and with its length.
     fn walk(
         &self,
+        access: Access,
         mut offset: usize,
         len: usize,
-        mut visit: impl FnMut(*mut u8, usize, usize),
+        visit: impl Fn(*mut u8, usize, usize) + Copy,
     ) -> Result<(), Status> {
         let shape = &self.queue.shape;
         let mut done = 0;
@@ -221,14 +233,21 @@ impl<T: Unpin> Locked<'_, T> {
             if piece == 0 {
                 continue;
             }
-            if sge.lkey != shape.keys.local {
-                return Err(Status::LocalProtection);
+            if sge.lkey == shape.keys.local {
+                let memory = shape.addressing.resolve(sge.addr);
+                visit(memory.wrapping_add(skipped), done, piece);
+            } else {
+                let extent = Extent {
+                    key: sge.lkey,
+                    address: sge.addr,
+                    length: sge.length as usize,
+                };
+                let visit = move |memory, at, len| visit(memory, done + at, len);
+                let regions = &self.queue.regions;
+                regions
+                    .walk(extent, access, (skipped, piece), visit)
+                    .ok_or(Status::LocalProtection)?;
             }
-            visit(
-                shape.addressing.resolve(sge.addr).wrapping_add(skipped),
-                done,
-                piece,
-            );
             done += piece;
         }
         if done < len || offset > 0 {
@@ -244,10 +263,16 @@ impl<T: Unpin> Locked<'_, T> {
             out.copy_from_slice(inline);
             return Ok(());
         }
-        self.walk(offset, out.len(), |memory, at, len| {
-            // SAFETY: By the invariant the memory is lent to us. The piece lies within `out`.
-            unsafe { sys::rs_memcpy(out.as_mut_ptr().add(at).cast(), memory.cast(), len) }
-        })
+        let start = out.as_mut_ptr();
+        self.walk(
+            Access::LOCAL_READ,
+            offset,
+            out.len(),
+            move |memory, at, len| {
+                // SAFETY: By the invariant the memory is lent to us. The piece lies within `out`.
+                unsafe { sys::rs_memcpy(start.add(at).cast(), memory.cast(), len) }
+            },
+        )
     }
 
     /// Stores `data` in its buffers, from `offset` on.
@@ -256,10 +281,15 @@ impl<T: Unpin> Locked<'_, T> {
     ///
     /// The buffers must have been lent for writing.
     pub(crate) unsafe fn write(&self, offset: usize, data: &[u8]) -> Result<(), Status> {
-        self.walk(offset, data.len(), |memory, at, len| {
-            // SAFETY: By the invariant the memory is lent to us. The piece lies within `data`.
-            unsafe { sys::rs_memcpy(memory.cast(), data.as_ptr().add(at).cast(), len) }
-        })
+        self.walk(
+            Access::LOCAL_WRITE,
+            offset,
+            data.len(),
+            move |memory, at, len| {
+                // SAFETY: By the invariant the memory is lent to us. The piece lies within `data`.
+                unsafe { sys::rs_memcpy(memory.cast(), data.as_ptr().add(at).cast(), len) }
+            },
+        )
     }
 
     /// Finishes it without a completion. Its slot stays taken until a later one is polled.

@@ -6,10 +6,11 @@ use crate::{
     device::Device,
     errno,
     object::Object,
-    pd::Keys,
+    pd::{Keys, PdObject},
     port,
     qp::{Qp, Queues, Shared},
     queue::{post_chain, Locked, Shape, WorkQueue},
+    region::Regions,
     Provider, Report, Status,
 };
 use kernel::{error::from_result, prelude::*, static_lock_class, sync::Arc};
@@ -18,8 +19,8 @@ pub(crate) type ReceiveQueue = WorkQueue<()>;
 pub(crate) type SrqObject = Object<sys::ib_srq, Arc<ReceiveQueue>>;
 
 /// Makes the receive queue of a queue pair, or a shared one.
-pub(crate) fn new_queue(shape: Shape) -> Result<Arc<ReceiveQueue>> {
-    let queue = ReceiveQueue::new(shape, c"ReceiveQueue", static_lock_class!())?;
+pub(crate) fn new_queue(shape: Shape, regions: Arc<Regions>) -> Result<Arc<ReceiveQueue>> {
+    let queue = ReceiveQueue::new(shape, regions, c"ReceiveQueue", static_lock_class!())?;
     Arc::pin_init(queue, GFP_KERNEL)
 }
 
@@ -90,10 +91,11 @@ unsafe extern "C" fn create_srq<P: Provider>(
     _user: *mut sys::ib_udata,
 ) -> c_int {
     // SAFETY: The core passes a new queue in a domain of our device, and its attributes.
-    let (device, keys, init) = unsafe {
+    let (device, keys, regions, init) = unsafe {
         (
             Device::<P>::from_raw((*raw).device),
             Keys::of((*raw).pd),
+            PdObject::get((*raw).pd),
             &*init,
         )
     };
@@ -105,13 +107,14 @@ unsafe extern "C" fn create_srq<P: Provider>(
         if init.attr.max_wr > limits.max_requests || init.attr.max_sge > limits.max_receive_sges {
             return Err(EINVAL);
         }
-        let queue = new_queue(Shape {
+        let shape = Shape {
             depth: init.attr.max_wr,
             max_sges: init.attr.max_sge,
             max_inline: 0,
             keys,
             addressing: limits.addressing,
-        })?;
+        };
+        let queue = new_queue(shape, regions.clone())?;
         // SAFETY: The core has allocated `size_ib_srq` bytes.
         unsafe { SrqObject::init(raw, queue) };
         Ok(0)
@@ -163,6 +166,8 @@ pub struct Arrival {
     pub checksum_ok: bool,
     /// Whether the sender asked for a solicited event.
     pub solicited: bool,
+    /// The key that the message has invalidated.
+    pub invalidated: Option<u32>,
 }
 
 /// The oldest request of a receive queue, which is locked meanwhile. Dropping this leaves the
@@ -189,6 +194,11 @@ impl Receiving<'_> {
         unsafe { self.queue.write(offset, data) }
     }
 
+    /// Invalidates a key of the queue pair's domain, as the sender asks.
+    pub fn invalidate(&self, key: u32) -> Result<(), Status> {
+        self.qp.receive.regions.invalidate(key, true)
+    }
+
     /// Gives the request back to the consumer.
     pub fn complete(mut self, result: Result<Arrival, Status>) -> Report {
         let flag = |on: bool, flag: sys::ib_wc_flags| if on { flag as c_int } else { 0 };
@@ -202,7 +212,11 @@ impl Receiving<'_> {
             pkey_index: arrival.pkey_index,
             port_num: port::NUMBER,
             wc_flags: flag(arrival.global, sys::IB_WC_GRH)
-                | flag(arrival.checksum_ok, sys::IB_WC_IP_CSUM_OK),
+                | flag(arrival.checksum_ok, sys::IB_WC_IP_CSUM_OK)
+                | flag(arrival.invalidated.is_some(), sys::IB_WC_WITH_INVALIDATE),
+            ex: sys::ib_wc__bindgen_ty_2 {
+                invalidate_rkey: arrival.invalidated.unwrap_or(0),
+            },
             ..Default::default()
         });
         let solicited = result.is_ok_and(|arrival| arrival.solicited);

@@ -4,9 +4,10 @@
 
 use crate::{
     ah::{AhObject, Handle},
-    errno,
+    errno, mr,
     qp::{Qp, Queues, Shared},
     queue::{post_chain, Locked},
+    region::{Access, Binding, Extent},
     Path, Provider, Report, Service, Status,
 };
 use kernel::{prelude::*, sync::Arc};
@@ -32,9 +33,14 @@ pub enum Operation {
     /// A send on an unreliable datagram or management queue pair.
     Datagram(Datagram),
     /// A send on a reliable connection.
-    Send,
+    Send {
+        /// A key that the responder is to invalidate; see [`crate::Receiving::invalidate`].
+        invalidate: Option<u32>,
+    },
     /// An RDMA WRITE; see [`Sending::write_to`].
     Write,
+    /// A registration or an invalidation, which sends nothing; see [`Sending::manage_memory`].
+    Local,
 }
 
 enum Target {
@@ -44,11 +50,15 @@ enum Target {
         qkey: u32,
         pkey_index: u16,
     },
-    Peer,
+    Peer {
+        invalidate: Option<u32>,
+    },
     Memory {
         address: u64,
         key: u32,
     },
+    Register(Binding, Access),
+    Invalidate(u32),
 }
 
 pub(crate) struct Details {
@@ -57,18 +67,26 @@ pub(crate) struct Details {
 }
 
 impl Details {
+    /// Also returns the number of SGEs, which is not read from a request that has no data.
+    ///
     /// # Safety
     ///
     /// `request` must be one that a consumer is posting to `qp`.
     #[inline]
-    unsafe fn parse(qp: &Shared, request: *const sys::ib_send_wr) -> Result<Self> {
+    unsafe fn parse(qp: &Shared, request: *const sys::ib_send_wr) -> Result<(Self, c_int)> {
         // SAFETY: The caller guarantees the request.
         let (opcode, flags) = unsafe { ((*request).opcode, (*request).send_flags) };
         if flags & !qp.known_flags != 0 {
             return Err(EINVAL);
         }
+        let flags = flags | qp.implied_flags;
+        // SAFETY: The caller guarantees the request, and the union consists of integers.
+        let named_key = || unsafe { (*request).ex.invalidate_rkey };
         let target = match (qp.service, opcode) {
-            (Service::Reliable, sys::IB_WR_SEND) => Target::Peer,
+            (Service::Reliable, sys::IB_WR_SEND) => Target::Peer { invalidate: None },
+            (Service::Reliable, sys::IB_WR_SEND_WITH_INV) => Target::Peer {
+                invalidate: Some(named_key()),
+            },
             (Service::Reliable, sys::IB_WR_RDMA_WRITE) => {
                 // SAFETY: A request with this opcode is the start of an `ib_rdma_wr`.
                 let request = unsafe { &*request.cast::<sys::ib_rdma_wr>() };
@@ -76,6 +94,16 @@ impl Details {
                     address: request.remote_addr,
                     key: request.rkey,
                 }
+            }
+            (Service::Reliable, sys::IB_WR_REG_MR) if flags & sys::IB_SEND_INLINE == 0 => {
+                // SAFETY: A request with this opcode is the start of an `ib_reg_wr`.
+                let (binding, access) = unsafe { mr::parse(&*request.cast()) }?;
+                let target = Target::Register(binding, access);
+                return Ok((Self { target, flags }, 0));
+            }
+            (Service::Reliable, sys::IB_WR_LOCAL_INV) => {
+                let target = Target::Invalidate(named_key());
+                return Ok((Self { target, flags }, 0));
             }
             (_, sys::IB_WR_SEND) => {
                 // SAFETY: A request on such a queue pair is the start of an `ib_ud_wr`.
@@ -93,10 +121,8 @@ impl Details {
             }
             _ => return Err(EINVAL),
         };
-        Ok(Self {
-            target,
-            flags: flags | qp.implied_flags,
-        })
+        // SAFETY: The caller guarantees the request.
+        Ok((Self { target, flags }, unsafe { (*request).num_sge }))
     }
 }
 
@@ -115,9 +141,9 @@ pub(crate) unsafe extern "C" fn post<P: Provider>(
         provider.admit_send(&qp.context)?;
         // SAFETY: The request is of the consumer's chain, and posting lends its buffers.
         unsafe {
-            let details = Details::parse(&qp.shared, request)?;
+            let (details, count) = Details::parse(&qp.shared, request)?;
             let inline = details.flags & sys::IB_SEND_INLINE != 0;
-            let sges = ((*request).sg_list.cast_const(), (*request).num_sge);
+            let sges = ((*request).sg_list.cast_const(), count);
             queue.post((*request).__bindgen_anon_1.wr_id, sges, inline, details)?;
             Ok((*request).next.cast_const())
         }
@@ -159,8 +185,9 @@ impl Queues {
                 pkey_index,
                 checksum: flags & sys::IB_SEND_IP_CSUM != 0,
             }),
-            Target::Peer => Operation::Send,
+            Target::Peer { invalidate } => Operation::Send { invalidate },
             Target::Memory { .. } => Operation::Write,
+            Target::Register(..) | Target::Invalidate(_) => Operation::Local,
         };
         Some(Sending {
             qp,
@@ -197,27 +224,59 @@ impl Sending<'_> {
         self.queue.read(offset, out)
     }
 
+    /// Carries out an [`Operation::Local`].
+    pub fn manage_memory(&self) -> Result<(), Status> {
+        let regions = &self.qp.send.regions;
+        match self.target() {
+            Some(&Target::Register(binding, access)) => regions
+                .register(binding, access)
+                .ok_or(Status::MemoryManagement),
+            Some(&Target::Invalidate(key)) => regions.invalidate(key, false),
+            _ => Err(Status::LocalOperation),
+        }
+    }
+
+    fn target(&self) -> Option<&Target> {
+        self.queue.oldest().map(|details| &details.target)
+    }
+
     /// Stores `data` at `offset` in the memory that an RDMA WRITE names, if its key is one of
-    /// `responder`.
+    /// `responder` and allows the whole write.
     pub fn write_to(&self, responder: &Queues, offset: usize, data: &[u8]) -> Result<(), Status> {
-        let Some(&Target::Memory { address, key }) = self.queue.oldest().map(|it| &it.target)
-        else {
+        let Some(&Target::Memory { address, key }) = self.target() else {
             return Err(Status::LocalOperation);
         };
-        if offset.saturating_add(data.len()) > self.size() {
+        let length = self.size();
+        if offset.saturating_add(data.len()) > length {
             return Err(Status::LocalLength);
         }
-        let shape = &responder.0.receive.shape;
+        let (shape, regions) = (&responder.0.receive.shape, &responder.0.receive.regions);
         // Destruction waits for this lock, and the domain outlives the queue pair.
         let _alive = responder.0.receive.lock();
-        if shape.keys.remote != Some(key) || responder.0.is_destroyed() {
+        if responder.0.is_destroyed() {
             return Err(Status::RemoteAccess);
         }
-        let memory = shape.addressing.resolve(address).wrapping_add(offset);
-        // SAFETY: The responder's consumer has opened its memory to whoever has this key, and the
-        // range is within what the requester's consumer named.
-        unsafe { sys::rs_memcpy(memory.cast(), data.as_ptr().cast(), data.len()) };
-        Ok(())
+        let store = |memory: *mut u8, at: usize, len: usize| {
+            // SAFETY: The responder's consumer has opened the memory to whoever has this key. The
+            // piece lies within `data`, and within what the requester's consumer named.
+            unsafe { sys::rs_memcpy(memory.cast(), data.as_ptr().add(at).cast(), len) }
+        };
+        if shape.keys.remote == Some(key) {
+            store(
+                shape.addressing.resolve(address).wrapping_add(offset),
+                0,
+                data.len(),
+            );
+            return Ok(());
+        }
+        let extent = Extent {
+            key,
+            address,
+            length,
+        };
+        regions
+            .walk(extent, Access::REMOTE_WRITE, (offset, data.len()), store)
+            .ok_or(Status::RemoteAccess)
     }
 
     /// Gives the request back to the consumer.
@@ -227,8 +286,10 @@ impl Sending<'_> {
             return Report::Silent;
         }
         let completion = result.map(|()| sys::ib_wc {
-            opcode: match self.operation {
-                Operation::Write => sys::IB_WC_RDMA_WRITE,
+            opcode: match self.target() {
+                Some(Target::Memory { .. }) => sys::IB_WC_RDMA_WRITE,
+                Some(Target::Register(..)) => sys::IB_WC_REG_MR,
+                Some(Target::Invalidate(_)) => sys::IB_WC_LOCAL_INV,
                 _ => sys::IB_WC_SEND,
             },
             ..Default::default()

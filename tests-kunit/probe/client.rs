@@ -2,13 +2,14 @@
 
 //! Follows the devices as they come and go, and closes the endpoints of one that goes.
 
-use crate::{verbs::Endpoint, Arguments};
+use crate::{regions::Regions, verbs::Endpoint, Arguments};
 use kernel::{error::to_result, prelude::*, sync::GlobalGuard, types::Opaque};
 
 /// The devices that exist, and the endpoints on them.
 pub(crate) struct Bench {
     devices: KVec<*mut sys::ib_device>,
     pub(crate) endpoints: [Option<Endpoint>; 8],
+    pub(crate) regions: Regions,
 }
 
 // SAFETY: Verbs objects can be used from any thread.
@@ -17,7 +18,7 @@ unsafe impl Send for Bench {}
 kernel::sync::global_lock! {
     // SAFETY: `Client::register` initialises it before anything else can run.
     pub(crate) unsafe(uninit) static BENCH: Mutex<Bench> =
-        Bench { devices: KVec::new(), endpoints: [const { None }; 8] };
+        Bench { devices: KVec::new(), endpoints: [const { None }; 8], regions: Regions::new() };
 }
 
 impl Bench {
@@ -25,12 +26,20 @@ impl Bench {
         let guid = arguments.or_zero::<u64>("guid").to_be();
         // SAFETY: A device is in the list only while it is registered.
         let wanted = |device: &&*mut sys::ib_device| unsafe { (***device).node_guid } == guid;
-        let device = self.devices.iter().find(wanted);
-        let slot = self.endpoints.get_mut(index).ok_or(EINVAL)?;
-        *slot = None;
+        let device = self.devices.iter().find(wanted).copied();
+        let slot = self.close(index)?;
         // SAFETY: As above, and `Client::remove` drops the endpoint.
-        *slot = Some(unsafe { Endpoint::new(*device.ok_or(ENODEV)?, arguments) }?);
+        *slot = Some(unsafe { Endpoint::new(device.ok_or(ENODEV)?, arguments) }?);
         Ok(())
+    }
+
+    /// Returns the slot, which is then empty.
+    pub(crate) fn close(&mut self, index: usize) -> Result<&mut Option<Endpoint>> {
+        let slot = self.endpoints.get_mut(index).ok_or(EINVAL)?;
+        if let Some(endpoint) = slot.take() {
+            self.regions.release(&endpoint);
+        }
+        Ok(slot)
     }
 }
 
@@ -74,8 +83,13 @@ impl Client {
     extern "C" fn remove(device: *mut sys::ib_device, _data: *mut c_void) {
         let mut bench = BENCH.lock();
         bench.devices.retain(|it| *it != device);
-        for slot in &mut bench.endpoints {
-            slot.take_if(|endpoint| endpoint.device == device);
+        for index in 0..bench.endpoints.len() {
+            if bench.endpoints[index]
+                .as_ref()
+                .is_some_and(|it| it.device == device)
+            {
+                let _ = bench.close(index);
+            }
         }
     }
 }

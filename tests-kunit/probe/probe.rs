@@ -10,9 +10,12 @@
 #[expect(unsafe_code)]
 mod client;
 #[expect(unsafe_code)]
+mod regions;
+mod request;
+#[expect(unsafe_code)]
 mod verbs;
 
-use client::Client;
+use client::{Bench, Client};
 use core::fmt::Write;
 use kernel::{
     fmt, new_mutex,
@@ -36,6 +39,11 @@ module! {
 struct Arguments<'a>(&'a str);
 
 impl<'a> Arguments<'a> {
+    /// Those of each request in a chain, between which are semicolons.
+    fn parts(self) -> impl Iterator<Item = Self> {
+        self.0.split(';').map(Self)
+    }
+
     fn text(self, key: &str) -> Option<&'a str> {
         let mut words = self.0.split_ascii_whitespace();
         words.find_map(|word| word.strip_prefix(key)?.strip_prefix('='))
@@ -75,13 +83,13 @@ fn poll(endpoint: &Endpoint, arguments: Arguments<'_>, reply: &mut Reply) -> Res
     for _ in 0..2000 {
         let done = found >= want;
         fsleep(Delta::from_millis(10));
-        while let Some((id, qp, wc)) = (found < most).then(|| endpoint.poll()).flatten() {
+        while let Some((id, qp, key, wc)) = (found < most).then(|| endpoint.poll()).flatten() {
             let comma = if found > 0 { "," } else { "" };
             let (status, opcode, size, flags) = (wc.status, wc.opcode, wc.byte_len, wc.wc_flags);
             let (source, lid, index) = (wc.src_qp, wc.slid, wc.pkey_index);
             write!(
                 reply,
-                "{comma}[{id},{status},{opcode},{size},{flags},{qp},{source},{lid},{index}]"
+                "{comma}[{id},{status},{opcode},{size},{flags},{qp},{source},{lid},{index},{key}]"
             )?;
             found += 1;
         }
@@ -130,11 +138,13 @@ fn execute(line: &str, reply: &mut Reply) -> Result {
     if verb == "open" {
         bench.open(index, arguments)?;
     }
-    let slot = bench.endpoints.get_mut(index).ok_or(EINVAL)?;
     if verb == "close" {
-        *slot = None;
-        return Ok(());
+        return bench.close(index).map(drop);
     }
+    let Bench {
+        endpoints, regions, ..
+    } = &mut *bench;
+    let slot = endpoints.get_mut(index).ok_or(EINVAL)?;
     let endpoint = slot.as_mut().ok_or(ENOENT)?;
     match verb {
         "open" | "query" => endpoint.describe(reply),
@@ -145,7 +155,7 @@ fn execute(line: &str, reply: &mut Reply) -> Result {
         "destroy_ah" => endpoint.destroy_ah(),
         "attach" => endpoint.attach(arguments),
         "send" | "recv" => {
-            let (posted, result) = endpoint.post(verb == "send", arguments)?;
+            let (posted, result) = endpoint.post(verb == "send", arguments, regions)?;
             Ok(write!(reply, "[{posted},{result}]")?)
         }
         "arm" => Ok(write!(
@@ -154,6 +164,10 @@ fn execute(line: &str, reply: &mut Reply) -> Result {
             endpoint.arm(arguments.flag("solicited"))
         )?),
         "moderate" => endpoint.moderate(arguments.or_zero("count"), arguments.or_zero("period")),
+        "region" => regions.allocate(endpoint, arguments, reply),
+        "map" => regions.get(arguments)?.map(arguments, reply),
+        "digest" => regions.get(arguments)?.digest(arguments, reply),
+        "deregister" => regions.get(arguments).map(|region| region.deregister()),
         "poll" => poll(endpoint, arguments, reply),
         "store" => store(endpoint, arguments),
         "load" => load(endpoint, arguments, reply),

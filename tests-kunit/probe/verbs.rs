@@ -2,7 +2,7 @@
 
 //! Raw verbs. Whatever a test asks, requests name only memory that outlives their queue pair.
 
-use crate::{Arguments, Reply};
+use crate::{regions::Regions, request::Request, Arguments, Reply};
 use core::{fmt::Write, ptr::null_mut};
 use kernel::{
     error::{from_err_ptr, to_result},
@@ -12,7 +12,7 @@ use kernel::{
 };
 
 const MEMORY: usize = 1 << 16;
-const BOTH_WAYS: sys::dma_data_direction = sys::DMA_BIDIRECTIONAL;
+pub(crate) const BOTH_WAYS: sys::dma_data_direction = sys::DMA_BIDIRECTIONAL;
 
 /// What the handlers have seen.
 struct Events {
@@ -52,7 +52,7 @@ impl Events {
 /// Each pointer is null or a live object of `device`. `address`, if not zero, maps `memory`.
 pub(crate) struct Endpoint {
     pub(crate) device: *mut sys::ib_device,
-    pd: *mut sys::ib_pd,
+    pub(crate) pd: *mut sys::ib_pd,
     cq: *mut sys::ib_cq,
     srq: *mut sys::ib_srq,
     qp: *mut sys::ib_qp,
@@ -259,87 +259,56 @@ impl Endpoint {
         ))
     }
 
-    /// Posts a chain of `count` requests with consecutive IDs, all for the same memory, which is cut
-    /// into `sges` pieces. Returns how many were accepted, and the verb's result.
-    pub(crate) fn post(&self, send: bool, arguments: Arguments<'_>) -> Result<(usize, c_int)> {
-        #[repr(C)]
-        union Request {
-            receive: sys::ib_recv_wr,
-            datagram: sys::ib_ud_wr,
-            write: sys::ib_rdma_wr,
-        }
-
+    /// Cuts the memory that a request names into `sges` pieces.
+    fn sges(&self, arguments: Arguments<'_>) -> Result<KVec<sys::ib_sge>> {
         let (size, flags): (usize, c_int) = (arguments.or_zero("size"), arguments.or_zero("flags"));
-        let (pointer, address) = self.span(arguments.or_zero("offset"), size)?;
-        let address = if flags & sys::IB_SEND_INLINE != 0 {
-            pointer as u64
-        } else {
-            address
-        };
         // SAFETY: By the invariant the domain is live.
         let own_key = unsafe { (*self.pd).local_dma_lkey };
         let lkey = arguments.get("lkey").unwrap_or(own_key);
+        let own_memory = self.span(arguments.or_zero("offset"), size);
+        let address = match arguments.get("address") {
+            _ if flags & sys::IB_SEND_INLINE != 0 => own_memory?.0 as u64,
+            // The adapter checks the addresses that come with any other key.
+            Some(address) if lkey != own_key => address,
+            _ => own_memory?.1,
+        };
         let (pieces, mut sges) = (arguments.get::<u8>("sges").unwrap_or(1).into(), KVec::new());
         for piece in 0..pieces {
             let (start, end) = (size * piece / pieces, size * (piece + 1) / pieces);
-            let (addr, length) = (address + start as u64, (end - start) as u32);
+            let (addr, length) = (address.wrapping_add(start as u64), (end - start) as u32);
             sges.push(sys::ib_sge { addr, length, lkey }, GFP_KERNEL)?;
         }
+        Ok(sges)
+    }
 
-        let count = arguments.get("count").unwrap_or(1);
-        let mut chain = KVVec::<Request>::with_capacity(count, GFP_KERNEL)?;
-        let first = chain.as_mut_ptr();
-        for index in 0..count {
-            let next = if index + 1 < count {
-                first.wrapping_add(index + 1)
-            } else {
-                null_mut()
-            };
-            let (sg_list, num_sge) = (sges.as_mut_ptr(), pieces as c_int);
-            let mut receive = sys::ib_recv_wr {
-                next: next.cast(),
-                sg_list,
-                num_sge,
-                ..Default::default()
-            };
-            let mut wr = sys::ib_send_wr {
-                next: next.cast(),
-                sg_list,
-                num_sge,
-                ..Default::default()
-            };
-            let id = arguments.or_zero::<u64>("id").wrapping_add(index as u64);
-            (receive.__bindgen_anon_1.wr_id, wr.__bindgen_anon_1.wr_id) = (id, id);
-            (wr.opcode, wr.send_flags) = (sys::IB_WR_SEND, flags);
-            let request = match arguments.get("remote_address") {
-                _ if !send => Request { receive },
-                Some(remote_addr) => {
-                    wr.opcode = sys::IB_WR_RDMA_WRITE;
-                    Request {
-                        write: sys::ib_rdma_wr {
-                            wr,
-                            remote_addr,
-                            rkey: arguments.or_zero("rkey"),
-                        },
-                    }
-                }
-                None => Request {
-                    datagram: sys::ib_ud_wr {
-                        wr,
-                        ah: self.ahs.last().copied().unwrap_or(null_mut()),
-                        remote_qpn: arguments.or_zero("qp"),
-                        remote_qkey: arguments.or_zero("qkey"),
-                        ..Default::default()
-                    },
-                },
-            };
-            chain.push_within_capacity(request)?;
+    /// Posts one chain. Each part of `arguments` adds `count` requests with consecutive IDs, all for
+    /// the same memory. Returns how many were accepted, and the verb's result.
+    pub(crate) fn post(
+        &self,
+        send: bool,
+        arguments: Arguments<'_>,
+        regions: &Regions,
+    ) -> Result<(usize, c_int)> {
+        let (mut chain, mut lists) = (KVVec::new(), KVec::new());
+        let ah = self.ahs.last().copied().unwrap_or(null_mut());
+        for part in arguments.parts() {
+            let mut sges = self.sges(part)?;
+            for index in 0..part.get("count").unwrap_or(1) {
+                let id = part.or_zero::<u64>("id").wrapping_add(index);
+                let request = match send {
+                    true => Request::send(id, &mut sges, part, ah, regions)?,
+                    false => Request::receive(id, &mut sges),
+                };
+                chain.push(request, GFP_KERNEL)?;
+            }
+            lists.push(sges, GFP_KERNEL)?;
         }
 
-        let mut refused = first.wrapping_add(count);
-        let (head, bad) = (chain.as_mut_ptr(), &raw mut refused);
-        // SAFETY: The objects are live, the chain is well formed, and its SGEs lie within `memory`.
-        // A remote address is one that another endpoint has exposed: there the test is trusted.
+        let head = Request::link(&mut chain).ok_or(EINVAL)?;
+        let mut refused = head.wrapping_add(chain.len());
+        let bad = &raw mut refused;
+        // SAFETY: The objects are live, the chain is well formed, and its SGEs lie within `memory`
+        // or a region. Where another endpoint has exposed all of its memory, the test is trusted.
         let result = unsafe {
             match (send, self.srq.is_null()) {
                 (true, _) => sys::ib_post_send(self.qp, head.cast(), bad.cast()),
@@ -348,18 +317,24 @@ impl Endpoint {
             }
         };
         Ok((
-            (refused.addr() - first.addr()) / size_of::<Request>(),
+            (refused.addr() - head.addr()) / size_of::<Request>(),
             result,
         ))
     }
 
-    /// Returns a completion, with its ID and its queue pair's number.
-    pub(crate) fn poll(&self) -> Option<(u64, u32, sys::ib_wc)> {
+    /// Returns a completion, with its ID, its queue pair's number and the key that it invalidated.
+    pub(crate) fn poll(&self) -> Option<(u64, u32, u32, sys::ib_wc)> {
         let mut wc = sys::ib_wc::default();
         // SAFETY: By the invariant the queue is live, and so is the only queue pair that uses it.
         unsafe {
-            (sys::ib_poll_cq(self.cq, 1, &mut wc) == 1)
-                .then(|| (wc.__bindgen_anon_1.wr_id, (*wc.qp).qp_num, wc))
+            (sys::ib_poll_cq(self.cq, 1, &mut wc) == 1).then(|| {
+                (
+                    wc.__bindgen_anon_1.wr_id,
+                    (*wc.qp).qp_num,
+                    wc.ex.invalidate_rkey,
+                    wc,
+                )
+            })
         }
     }
 

@@ -1,9 +1,10 @@
 """Raw verbs in the guest's kernel, through the module in tests-kunit/probe (debug kernel only)."""
 
 import json
+import struct
 from collections.abc import Mapping
 from enum import IntEnum, IntFlag
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from .hwsim import Hca, printing
 
@@ -11,7 +12,13 @@ COMMAND = "/sys/kernel/debug/ib_probe/command"
 QKEY = 0x1234
 GRH_SIZE = 40
 MULTICAST_QP = 0xFFFFFF
+LOCAL_WRITE = 1
 REMOTE_WRITE = 2
+REMOTE_READ = 4
+WRITABLE = LOCAL_WRITE | REMOTE_WRITE
+PAGE = 4096
+
+Request = dict[str, int]
 
 
 class State(IntEnum):
@@ -29,12 +36,20 @@ class Status(IntEnum):
     LOCAL_OPERATION = 2
     LOCAL_PROTECTION = 4
     FLUSHED = 5
+    MEMORY_MANAGEMENT = 6
     REMOTE_INVALID_REQUEST = 9
     REMOTE_ACCESS = 10
     REMOTE_OPERATION = 11
     RETRIES_EXCEEDED = 12
     RNR_RETRIES_EXCEEDED = 13
     GENERAL = 21
+
+
+class Opcode(IntEnum):
+    SEND = 0
+    WRITE = 1
+    INVALIDATE = 6
+    REGISTER = 10
 
 
 class Event(IntEnum):
@@ -55,6 +70,7 @@ class Send(IntFlag):
 
 class Arrived(IntFlag):
     WITH_GRH = 1
+    WITH_INVALIDATE = 4
     CHECKSUM_OK = 8
 
 
@@ -68,6 +84,7 @@ class Completion(NamedTuple):
     source_qp: int
     source_lid: int
     pkey_index: int
+    invalidated: int
 
 
 class Description(NamedTuple):
@@ -84,6 +101,10 @@ class Description(NamedTuple):
         return {Event(kind): count for kind, count in enumerate(self.event_counts) if count}
 
 
+def _words(arguments: Mapping[str, int | str]) -> str:
+    return " ".join(f"{name}={value}" for name, value in arguments.items())
+
+
 class Endpoint:
     """A queue pair with its own domain, completion queue and 64 KiB of memory.
 
@@ -97,12 +118,11 @@ class Endpoint:
         self.qp, self.key, self.address, *_ = self.do("open", **options)
 
     def do(self, verb: str, **arguments: int | str) -> Any:
-        return self._do_each(verb, arguments)[0]
+        return self._do_each(verb, _words(arguments))[0]
 
-    def _do_each(self, verb: str, *commands: Mapping[str, int | str]) -> list[Any]:
+    def _do_each(self, verb: str, *commands: str) -> list[Any]:
         script = ""
-        for arguments in commands:
-            words = " ".join(f"{name}={value}" for name, value in arguments.items())
+        for words in commands:
             # One write for the whole line, however long; echo would cut it up.
             write = "dd bs=1M iflag=fullblock status=none <<<" if len(words) > 900 else "echo "
             script += f"{write}'{verb} {self.slot} {words}' >{COMMAND}; {printing(COMMAND)}\n"
@@ -122,9 +142,9 @@ class Endpoint:
         """Takes a datagram queue pair from RESET to RTS."""
         self._do_each(
             "modify",
-            {"qp_state": State.INIT, "port_num": 1, "pkey_index": pkey_index, "qkey": qkey},
-            {"qp_state": State.RTR},
-            {"qp_state": State.RTS, "sq_psn": 0},
+            f"qp_state={State.INIT} port_num=1 pkey_index={pkey_index} qkey={qkey}",
+            f"qp_state={State.RTR}",
+            f"qp_state={State.RTS} sq_psn=0",
         )
 
     def accept(self, peer: "Endpoint", access: int = REMOTE_WRITE, psn: int = 0) -> None:
@@ -155,6 +175,18 @@ class Endpoint:
         """Sends datagrams, by the last address handle that was made."""
         self.send(flags, **{"qp": peer.qp, "qkey": QKEY, **request})
 
+    def try_post(self, *chain: Request) -> tuple[int, int]:
+        """As `try_send`, for unlike requests. Their IDs count up, and the last is signaled."""
+        flags = [0] * (len(chain) - 1) + [int(Send.SIGNALED)]
+        parts = (_words({"id": at, "flags": flags[at], **it}) for at, it in enumerate(chain))
+        posted, result = self._do_each("send", " ; ".join(parts))[0]
+        return posted, -result
+
+    def carry_out(self, *chain: Request) -> list[Status]:
+        """Posts as `try_post` does, and returns the statuses of the completions."""
+        assert self.try_post(*chain) == (len(chain), 0)
+        return [status for _, status in self.outcomes(1)]
+
     def receive(self, **request: int) -> None:
         assert self.try_receive(**request) == (request.get("count", 1), 0)
 
@@ -170,6 +202,54 @@ class Endpoint:
 
     def load(self, size: int, **options: int) -> bytes:
         return bytes.fromhex(self.do("load", size=size, **options))
+
+
+class Region:
+    """A region for fast registration. `key` and the rest are those of the last `map`."""
+
+    def __init__(self, endpoint: Endpoint, pages: int = 4) -> None:
+        self.endpoint = endpoint
+        self.number, self.key = endpoint.do("region", pages=pages)
+        self.buffer = self.entries = self.address = self.size = 0
+
+    def map(self, size: int, **options: int) -> Self:
+        """Maps a new buffer that has one list entry for each page, and advances the key."""
+        reply = self.endpoint.do("map", region=self.number, size=size, **options)
+        self.buffer, self.entries, self.address, self.size = reply
+        self.key = self.key & ~0xFF | self.key + 1 & 0xFF
+        return self
+
+    def registering(self, access: int = WRITABLE) -> Request:
+        return {"register": self.key, "region": self.number, "access": access}
+
+    def invalidating(self) -> Request:
+        return {"invalidate": self.key}
+
+    def local(self, at: int = 0, size: int | None = None) -> Request:
+        """Its bytes as the data of a request."""
+        size = self.size if size is None else size
+        return {"lkey": self.key, "address": self.address + at, "size": size}
+
+    def remote(self, at: int = 0) -> Request:
+        """Its bytes as the target of a write."""
+        return {"rkey": self.key, "remote_address": self.address + at}
+
+    def holds(self, data: bytes = b"", at: int = 0, buffer: int | None = None) -> bool:
+        """Whether the buffer's pages have `data` at that position, and nothing but zeros beside."""
+        buffer = self.buffer if buffer is None else buffer
+        size, digest = self.endpoint.do("digest", region=self.number, buffer=buffer)
+        expected = 0
+        for (word,) in struct.iter_unpack("<Q", (bytes(at) + data).ljust(size, b"\0")):
+            expected = (expected * 31 + word) % 2**64
+        return bool(digest == expected)
+
+    def deregister(self) -> None:
+        self.endpoint.do("deregister", region=self.number)
+
+
+def filling(start: int, size: int) -> bytes:
+    """A part of the pages of a buffer that was mapped with `filled=1`."""
+    return (bytes(range(251)) * ((start + size) // 251 + 1))[start : start + size]
 
 
 Pair = tuple[Endpoint, Endpoint]
