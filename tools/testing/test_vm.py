@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from vm import CHECKOUT
+from vm import CHECKOUT, Guest, Machine, build_image
 from vm.console import first_fault
+from vm.errors import KernelStartError
 
 WARN = "echo 'WARNING: staged by a test' >/dev/kmsg"
 
@@ -63,6 +64,21 @@ def test_two_guests_talk_and_one_crashes(tmp_path):
     assert (listener.returncode, listener.stdout, listener.stderr) == (0, b"3\nhello\n", b"")
     assert talker.returncode == 125
     assert b"Kernel panic" in talker.stderr
+
+
+def test_kernel_that_does_not_start_gets_one_more_try():
+    class FailsOnce:
+        arguments = iter([["rdinit=/nowhere"], []])
+
+        def __iter__(self):
+            return iter(next(self.arguments))
+
+    with build_image("stock") as image, pytest.warns(match="booting again"):
+        with Guest(image, Machine(kernel_arguments=FailsOnce())) as guest:
+            assert guest.run("echo up") == "up"
+        broken = Guest(image, Machine(kernel_arguments=["rdinit=/nowhere"]))
+        with pytest.raises(KernelStartError, match="Kernel panic"), broken:
+            pass
 
 
 @pytest.mark.parametrize(

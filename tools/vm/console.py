@@ -24,6 +24,7 @@ class Console:
     def __init__(self, line: socket.socket) -> None:
         self.lines: list[str] = []
         self._socket = line
+        self._ended = False
         self._changed = threading.Condition()
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
@@ -34,13 +35,19 @@ class Console:
                 with self._changed:
                     self.lines.append(line.decode(errors="replace").rstrip())
                     self._changed.notify_all()
+        with self._changed:
+            self._ended = True
+            self._changed.notify_all()
 
     def wait_for(self, text: str, since: int, timeout: float) -> bool:
         """Whether a line from number `since` on shows `text` in time."""
+
+        def is_shown() -> bool:
+            return any(text in line for line in self.lines[since:])
+
         with self._changed:
-            return self._changed.wait_for(
-                lambda: any(text in line for line in self.lines[since:]), timeout
-            )
+            self._changed.wait_for(lambda: self._ended or is_shown(), timeout)
+            return is_shown()
 
     def wait_for_end(self) -> None:
         self._reader.join()
@@ -48,7 +55,8 @@ class Console:
     def request_backtraces(self) -> None:
         """SysRq for the blocked tasks and the busy CPUs. To QEMU, Ctrl-A b is a serial break."""
         for key in b"w", b"l":
-            self._socket.sendall(b"\x01b" + key)
+            with suppress(ConnectionError):
+                self._socket.sendall(b"\x01b" + key)
             time.sleep(1.5)
 
 

@@ -15,3 +15,7 @@ class KernelError(VmError):
 
 class GuestTimeoutError(VmError):
     """The guest did not answer in time, and has been stopped."""
+
+
+class KernelStartError(VmError):
+    """The guest hung or died before any of the project's code could run."""

@@ -6,6 +6,7 @@ import shlex
 import socket
 import subprocess
 import tempfile
+import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -13,13 +14,16 @@ from pathlib import Path
 from typing import Self
 
 from .console import Console, first_fault
-from .errors import CommandError, GuestTimeoutError, KernelError
+from .errors import CommandError, GuestTimeoutError, KernelError, KernelStartError
 from .image import CHECKOUT, Image
 from .machine import Machine, qemu_command
 
 TIMEOUT = 180.0
 """Seconds. It tells a hang from a slow machine, so it is far above what anything should take."""
 MARK = "vm: log mark"
+MOUNTED = "vm: root mounted"
+"""init.sh logs this before any of the project's modules can load."""
+MOUNTING = 120.0
 
 # kmemleak reports an object once it is five seconds old and unchanged since the scan before.
 AUDIT = """
@@ -65,10 +69,15 @@ class Guest:
         self._checked_lines = 0
 
     def __enter__(self) -> Self:
-        with ExitStack() as held:
-            self._launch(held)
+        # Under emulation Debian's kernel, on rare occasions, hangs by itself as it starts.
+        try:
+            self._start_kernel()
+        except KernelStartError as error:
+            warnings.warn(f"booting again: {error}", stacklevel=2)
+            self._start_kernel()
+        with self._held:
             self._receive("booting", TIMEOUT * (3 if self.machine.disk else 1))
-            self._held = held.pop_all()
+            self._held = self._held.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -132,6 +141,14 @@ class Guest:
             raise self._hung("shutting down") from None
         self._console.wait_for_end()
         self.check_log()
+
+    def _start_kernel(self) -> None:
+        with ExitStack() as held:
+            self._launch(held)
+            if not self._console.wait_for(MOUNTED, 0, MOUNTING):
+                self._console.request_backtraces()
+                raise KernelStartError(f"the kernel did not start\n{self._last_words()}")
+            self._held = held.pop_all()
 
     def _launch(self, held: ExitStack) -> None:
         settings = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="vm-")), "settings")

@@ -53,6 +53,7 @@ for directory; do
 	tag=$((tag + 1))
 done
 
+echo '<4>vm: root mounted' >/new/dev/kmsg
 if [ "$disk" = 1 ]; then
 	mkdir -p /new/run/systemd/system
 	cp "/host$checkout/tools/vm/agent.sh" /new/run
