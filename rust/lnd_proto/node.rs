@@ -1,0 +1,214 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A whole node: the transport, the services that peers can count on, and its clients' jobs.
+
+mod jobs;
+mod services;
+
+use core::time::Duration;
+
+use jobs::Job;
+use services::Services;
+
+use crate::{
+    arena::{Arena, Key},
+    bench,
+    control::{Client, NetworkStatus, PeerStatus},
+    fabric::{Fabric, Instant},
+    pool::{Pool, Span},
+    transport::{Done, Offer, Operation, Receipt, Transport},
+    tunables::Tunables,
+    wire::Incarnation,
+    Error, Nid,
+};
+
+/// The buffers that all peers together can make a network hold. Its own jobs can have as much.
+pub const MAX_BUFFER_BYTES: usize = 1 << 30;
+
+/// Whose an operation is.
+#[derive(Clone, Copy)]
+enum Tag {
+    /// A peer's, with the pattern that a PUT should have.
+    Served {
+        seed: u64,
+    },
+    Job {
+        job: Key,
+        number: u64,
+    },
+    Application(u64),
+}
+
+/// What a program adds to its node. `()` adds nothing.
+pub trait Application<F: Fabric> {
+    /// Whether the peer may connect.
+    fn admits(&mut self, _peer: Nid) -> bool {
+        true
+    }
+
+    /// The span for a PUT or GET that the node does not serve itself, and a token for
+    /// [`Self::finished`]. The span may come from `pool`, and then goes back by [`Node::recycle`].
+    fn offer(&mut self, _: &Offer, _pool: &mut Pool<F>) -> Result<(Span<F::Buffer>, u64), Error> {
+        Err(Error::NoMatch)
+    }
+
+    /// Takes the end of such a request, or of an operation from [`Node::start`].
+    fn finished<C: Client>(&mut self, _: Done<F::Buffer, u64>, _: &mut Node<F, C>) {}
+}
+
+impl<F: Fabric> Application<F> for () {}
+
+/// One NID on one network. `C` is where its reports go.
+pub struct Node<F: Fabric, C> {
+    served_pool: Pool<F>,
+    own_pool: Pool<F>,
+    transport: Transport<F, Tag>,
+    jobs: Arena<F, Job<C>>,
+    progress_due: Option<Instant>,
+}
+
+fn retagged<B, T, U>(done: Done<B, T>, tag: U) -> Done<B, U> {
+    Done {
+        tag,
+        peer: done.peer,
+        outcome: done.outcome,
+        span: done.span,
+        receipt: done.receipt,
+    }
+}
+
+impl<F: Fabric, C: Client> Node<F, C> {
+    /// Starts the node `me`, whose stamp is not zero and differs from that of its last run.
+    pub fn new(fabric: F, me: Incarnation, tunables: Tunables) -> Self {
+        Self {
+            served_pool: Pool::new(MAX_BUFFER_BYTES),
+            own_pool: Pool::new(MAX_BUFFER_BYTES),
+            transport: Transport::new(fabric, me, tunables),
+            jobs: Arena::default(),
+            progress_due: None,
+        }
+    }
+
+    /// What it runs on.
+    pub fn fabric(&self) -> &F {
+        self.transport.fabric()
+    }
+
+    /// The same, to change.
+    pub fn fabric_mut(&mut self) -> &mut F {
+        self.transport.fabric_mut()
+    }
+
+    fn now(&self) -> Instant {
+        self.fabric().now()
+    }
+
+    /// Does a batch of what can be done, and says how long the next turn can wait if the fabric has
+    /// no news. A turn must also follow whatever starts an operation.
+    pub fn turn(&mut self, application: &mut impl Application<F>) -> Option<Duration> {
+        self.transport.poll(&mut Services {
+            me: self.transport.me().nid,
+            pool: &mut self.served_pool,
+            application,
+        });
+        self.deliver(application);
+        self.transport.flush();
+
+        let now = self.now();
+        self.report_progress(now);
+        if self.transport.has_done() {
+            return Some(Duration::ZERO);
+        }
+        if self.transport.is_idle() {
+            self.served_pool.trim();
+            self.own_pool.trim();
+        }
+        let alarms = [self.transport.alarm(), self.progress_due];
+        Some(alarms.into_iter().flatten().min()?.saturating_sub(now))
+    }
+
+    fn deliver(&mut self, application: &mut impl Application<F>) {
+        while let Some(done) = self.transport.next_done() {
+            match done.tag {
+                Tag::Served { seed } => {
+                    if let (Some(receipt), Ok(len), Some(sink)) =
+                        (done.receipt, done.outcome, &done.span)
+                    {
+                        self.acknowledge(receipt, bench::right_bytes(sink, len, seed));
+                    }
+                    self.served_pool.give(done.span);
+                }
+                Tag::Job { job, number } => self.job_finished(job, number, done.outcome, done.span),
+                Tag::Application(token) => application.finished(retagged(done, token), self),
+            }
+        }
+    }
+
+    /// Starts an operation of the application's. One that cannot start is done at once.
+    #[must_use = "an operation that is done at once is not reported again"]
+    pub fn start(
+        &mut self,
+        peer: Nid,
+        operation: Operation,
+        span: Span<F::Buffer>,
+        token: u64,
+    ) -> Option<Done<F::Buffer, u64>> {
+        let tag = Tag::Application(token);
+        let refused = self.transport.start(peer, operation, span, tag)?;
+        Some(retagged(refused, token))
+    }
+
+    /// Tells the sender of a PUT how many bytes were accepted.
+    pub fn acknowledge(&mut self, receipt: Receipt, accepted: u32) {
+        self.transport.acknowledge(receipt, accepted);
+    }
+
+    /// Takes back a span from the pool of [`Application::offer`].
+    pub fn recycle(&mut self, span: Option<Span<F::Buffer>>) {
+        self.served_pool.give(span);
+    }
+
+    /// Closes every connection, and reports the end of all that was under way. The application must
+    /// start nothing more.
+    pub fn shut_down(&mut self, application: &mut impl Application<F>) {
+        self.each_run(|_, run| run.stop(Error::ShutDown));
+        loop {
+            self.transport.shut_down();
+            if !self.transport.has_done() {
+                return;
+            }
+            self.deliver(application);
+        }
+    }
+
+    /// Its state and settings, but for the interface, which it does not know.
+    pub fn status(&self) -> NetworkStatus {
+        let (nid, tunables) = (self.transport.me().nid, self.transport.tunables());
+        let (peers, connections, refusals) = self.transport.census();
+        NetworkStatus {
+            net: nid.network().unwrap_or_default(),
+            nid,
+            interface: Default::default(),
+            service: tunables.service,
+            credits: tunables.credits,
+            peer_credits: tunables.peer_credits,
+            peer_credits_hiw: tunables.peer_credits_hiw,
+            map_on_demand: tunables.map_on_demand,
+            max_frags: tunables.max_frags(),
+            concurrent_sends: tunables.concurrent_sends,
+            conns_per_peer: tunables.conns_per_peer,
+            timeout: tunables.timeout.as_secs(),
+            keepalive: tunables.keepalive.map(|it| it.as_secs()),
+            selftest: tunables.selftest,
+            peers,
+            connections,
+            refusals,
+            buffer_bytes: (self.served_pool.bytes() + self.own_pool.bytes()) as u64,
+        }
+    }
+
+    /// The peers from `first` on, in order.
+    pub fn peers(&self, first: Nid) -> impl Iterator<Item = PeerStatus> + '_ {
+        self.transport.peers(first)
+    }
+}
