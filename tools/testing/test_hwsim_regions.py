@@ -13,7 +13,6 @@ from .harness.probe import (
     Opcode,
     Region,
     Send,
-    State,
     Status,
     filling,
 )
@@ -79,6 +78,19 @@ def test_a_mebibyte_through_bounce_buffers(bounced):
     move_a_mebibyte(near, far)
     for endpoint in near, far:
         endpoint.do("close")
+
+
+def test_no_queue_pair_is_forgotten_when_a_run_ends_early(infiniband):
+    hca = infiniband.hcas[0]
+    ends = [infiniband.endpoint(hca, slot, reliable=1, depth=64) for slot in (0, 1)]
+    regions = [Region(end, pages=256).map(MIB) for end in ends]
+    hca.set(stall_ms=100_000)
+    for end, region in zip(ends, regions, strict=True):
+        end.connect(end)
+        writes = region.local() | region.remote() | {"count": 62}
+        assert end.try_post(region.registering(), writes, region.invalidating()) == (64, 0)
+    hca.set(stall_ms=0)
+    assert [end.outcomes(1) for end in ends] == [[(2, OK)]] * 2
 
 
 def test_mapping_stops_at_a_gap_or_a_full_list(infiniband):
@@ -176,7 +188,6 @@ def test_refused_local_requests(infiniband):
         (foreign.local() | valid.remote(), Status.LOCAL_PROTECTION),
     ]:
         assert own.carry_out(request, valid.invalidating()) == [status, Status.FLUSHED], request
-        own.move_to(State.RESET)
         own.connect(own)
     # None of the flushed invalidations has revoked the key.
     assert own.carry_out(unmapped.invalidating(), {"size": 8} | valid.remote()) == [OK]
@@ -186,6 +197,20 @@ def test_refused_local_requests(infiniband):
     free.map(SIZE)
     own.hca.set(stall_ms=0)
     assert own.outcomes(1) == [(0, REFUSED)]
+
+
+def test_pulled_cable_fails_the_write_and_leaves_its_key_valid(infiniband):
+    near, far = infiniband.reliable_pair()
+    near.connect(far, retries=5)
+    far.connect(near)
+    source, before = Region(near).map(8), near.hca.counters()
+    near.hca.set(cable=0)
+    chain = source.registering(), source.local() | source.remote(), source.invalidating()
+    assert near.carry_out(*chain) == [Status.RETRIES_EXCEEDED, Status.FLUSHED]
+    assert (near.hca.counters() - before).nonzero("retries", "valid_remote") == {
+        "retries": 5,
+        "valid_remote_keys": 1,
+    }
 
 
 def test_receive_needs_local_write(pair):

@@ -66,7 +66,6 @@ def test_receiver_not_ready(infiniband):
     assert near.outcomes(1) == [(0, Status.RNR_RETRIES_EXCEEDED)]
     assert (far.hca.counters() - before)["drop_no_buffer"] == 3
 
-    near.move_to(State.RESET)
     near.connect(far, rnr_retries=7)
     near.send()
     far.hca.await_count("drop_no_buffer", before, 3 + 10)
@@ -99,7 +98,6 @@ def test_shared_receive_queue_outlives_a_failed_connection(infiniband):
     assert far.describe().events == {Event.LAST_REQUEST_REACHED: 1}
 
     for end, peer in (far, near), (near, far):
-        end.move_to(State.RESET)
         end.connect(peer)
     near.send()
     assert far.outcomes(1) == [(2, OK)]

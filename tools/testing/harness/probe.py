@@ -147,17 +147,26 @@ class Endpoint:
             f"qp_state={State.RTS} sq_psn=0",
         )
 
-    def accept(self, peer: "Endpoint", access: int = REMOTE_WRITE, psn: int = 0) -> None:
-        """Takes a reliable queue pair from RESET to RTR."""
-        self.move_to(State.INIT, port_num=1, pkey_index=0, qp_access_flags=access)
-        path = {"lid": peer.hca.lid(), "dest_qp_num": peer.qp, "path_mtu": 4}
-        self.move_to(State.RTR, **path, rq_psn=psn, max_dest_rd_atomic=0, min_rnr_timer=20)
+    def _accepting(self, peer: "Endpoint", access: int = REMOTE_WRITE, psn: int = 0) -> list[str]:
+        path = f"lid={peer.hca.lid()} dest_qp_num={peer.qp} path_mtu=4"
+        return [
+            f"qp_state={State.INIT} port_num=1 pkey_index=0 qp_access_flags={access}",
+            f"qp_state={State.RTR} {path} rq_psn={psn} max_dest_rd_atomic=0 min_rnr_timer=20",
+        ]
+
+    def accept(self, peer: "Endpoint", **options: int) -> None:
+        """Takes a reliable queue pair from RESET to RTR. The options are `access` and `psn`."""
+        self._do_each("modify", *self._accepting(peer, **options))
 
     def connect(self, peer: "Endpoint", retries: int = 0, rnr_retries: int = 0) -> None:
-        """Takes a reliable queue pair from RESET to RTS, with a timeout of 67 ms."""
-        self.accept(peer)
-        limits = {"timeout": 14, "retry_cnt": retries, "rnr_retry": rnr_retries}
-        self.move_to(State.RTS, **limits, sq_psn=0, max_rd_atomic=0)
+        """Resets a reliable queue pair and takes it to RTS, with a timeout of 67 ms."""
+        limits = f"timeout=14 retry_cnt={retries} rnr_retry={rnr_retries}"
+        self._do_each(
+            "modify",
+            f"qp_state={State.RESET}",
+            *self._accepting(peer),
+            f"qp_state={State.RTS} {limits} sq_psn=0 max_rd_atomic=0",
+        )
 
     def try_send(self, flags: Send = Send.SIGNALED, **request: int) -> tuple[int, int]:
         """How many requests of the chain were accepted, and the errno that refused the next."""
