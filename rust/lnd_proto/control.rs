@@ -6,7 +6,7 @@
 
 pub(crate) mod attribute;
 
-pub use attribute::{Field, Nids, Record, Text, Value};
+pub use attribute::{split as split_attribute, Field, Nids, Record, Text, Value};
 
 use attribute::{commands, records};
 

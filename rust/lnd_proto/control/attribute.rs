@@ -69,7 +69,7 @@ fn put_bytes(id: u16, payload: &[u8], out: &mut Writer<'_>) {
 }
 
 /// Splits off the first attribute: its id, its payload, and the rest.
-pub(crate) fn split(attributes: &[u8]) -> Option<(u16, &[u8], &[u8])> {
+pub fn split(attributes: &[u8]) -> Option<(u16, &[u8], &[u8])> {
     let &[a, b, c, d] = attributes.first_chunk()?;
     let (len, id) = (
         u16::from_ne_bytes([a, b]).into(),

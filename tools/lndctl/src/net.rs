@@ -1,0 +1,61 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! `lndctl net`.
+
+use std::net::Ipv4Addr;
+
+use anyhow::{ensure, Context, Result};
+use lnd_proto::{
+    control::{NewNetwork, Report, Request, Selection},
+    Nid,
+};
+
+use crate::{backend::Backend, cli::Cli, output};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Start a node on --if DEV
+    Add,
+    /// Stop the networks that --net and --if name, and fail what is under way
+    Del,
+    /// List networks, with the settings in effect
+    Show,
+}
+
+fn address_of(interface: &str) -> Result<Ipv4Addr> {
+    let entries = nix::ifaddrs::getifaddrs()?.filter(|it| it.interface_name == interface);
+    let mut entries = entries.peekable();
+    ensure!(
+        entries.peek().is_some(),
+        "there is no interface {interface}"
+    );
+    entries
+        .find_map(|it| Some(it.address?.as_sockaddr_in()?.ip()))
+        .with_context(|| format!("{interface} has no IPv4 address"))
+}
+
+pub fn run(command: &Command, cli: &Cli, backend: &mut dyn Backend) -> Result<()> {
+    let (net, interface) = (cli.network.net, cli.network.interface);
+    let request = match command {
+        Command::Add => {
+            let interface = interface.unwrap_or_default();
+            Request::AddNetwork(NewNetwork {
+                nid: Nid::new(net.unwrap_or_default(), address_of(interface.as_str())?),
+                interface,
+                settings: cli.settings.settings(),
+            })
+        }
+        Command::Del => Request::DeleteNetwork(Selection { net, interface }),
+        Command::Show => Request::ShowNetworks(Selection { net, interface }),
+    };
+    let mut networks = Vec::new();
+    backend.call(&request, &mut |report| {
+        if let Report::Network(network) = report {
+            networks.push(output::fields(&network));
+        }
+    })?;
+    if matches!(command, Command::Show) {
+        cli.format().print_list("networks", networks)?;
+    }
+    Ok(())
+}
