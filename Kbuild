@@ -9,12 +9,15 @@ obj-m += ipoib_rs.o
 ipoib_rs-y := rust/ipoib/ipoib.o rust/sys/trace.o $(libraries)
 CFLAGS_rust/sys/trace.o += -I$(src)/rust/sys -Wno-missing-prototypes -Wno-missing-declarations
 
+obj-m += lnd_rs.o
+lnd_rs-y := rust/lnd/lnd.o $(libraries) rust/lnd_proto/lib.o rust/channel/lib.o
+
 obj-m += ib_hwsim.o
 ib_hwsim-y := rust/hwsim/hwsim.o rust/sys/inlines.o $(patsubst %,rust/%/lib.o,sys support provider)
 
 ifeq ($(CONFIG_KUNIT),y)
 obj-m += ipoib_rs_kunit.o
-ipoib_rs_kunit-y := tests-kunit/suites.o $(libraries)
+ipoib_rs_kunit-y := tests-kunit/suites.o $(libraries) rust/lnd_proto/lib.o
 
 obj-m += ib_probe.o
 ib_probe-y := tests-kunit/probe/probe.o rust/sys/inlines.o $(patsubst %,rust/%/lib.o,sys support)
@@ -41,10 +44,13 @@ $(eval $(call library,sendring))
 $(eval $(call library,support,sys))
 $(eval $(call library,netdev,sys support))
 $(eval $(call library,rdma,sys support sendring netdev))
+$(eval $(call library,lnd_proto,sendring))
+$(eval $(call library,channel,$(crates) lnd_proto))
 $(eval $(call library,provider,sys))
 $(eval $(call imports,rust/hwsim/hwsim.o,sys support provider))
 $(eval $(call imports,rust/ipoib/ipoib.o,$(crates)))
-$(eval $(call imports,tests-kunit/suites.o,$(crates)))
+$(eval $(call imports,rust/lnd/lnd.o,$(crates) lnd_proto channel))
+$(eval $(call imports,tests-kunit/suites.o,$(crates) lnd_proto))
 $(eval $(call imports,tests-kunit/probe/probe.o,sys support))
 $(eval $(call imports,tests-kunit/cm_probe/cm_probe.o,sys support))
 

@@ -23,6 +23,7 @@ mod wire;
 
 mod address_tests;
 mod checksum_tests;
+mod lnd_tests;
 mod moderation_tests;
 mod ring_tests;
 mod table_tests;

@@ -38,7 +38,7 @@ impl Sends {
         let size = requests(concurrent_sends);
         // A completion is on its way before the limit is reached, so that a stream never pauses.
         let half = (u32::from(concurrent_sends) / 2).clamp(1, MAX_RATE);
-        let rate = Rate::new(1 << half.ilog2(), size);
+        let rate = Rate::new(1 << half.checked_ilog2()?, size);
         Some(Self {
             ring: Ring::new(size, rate, 0)?,
             limit: concurrent_sends,

@@ -9,6 +9,7 @@ pub mod checksum;
 mod context;
 mod device;
 pub mod ethtool;
+pub mod genl;
 pub mod kind;
 pub mod lower;
 pub mod napi;

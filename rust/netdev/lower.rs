@@ -8,7 +8,13 @@ use kernel::{fmt, prelude::*, str::BStr};
 use crate::Rtnl;
 
 /// A counted reference to a network namespace.
+#[derive(PartialEq, Eq)]
 pub struct Namespace(NonNull<sys::net>);
+
+// SAFETY: The reference can be dropped on any thread.
+unsafe impl Send for Namespace {}
+// SAFETY: Its methods only read, or count atomically.
+unsafe impl Sync for Namespace {}
 
 impl Namespace {
     /// The initial namespace.
@@ -27,8 +33,23 @@ impl Namespace {
         NonNull::new(unsafe { sys::maybe_get_net(raw) }).map(Self)
     }
 
-    pub(crate) fn as_raw(&self) -> *mut sys::net {
+    /// Whether userspace can still reach it, by a process, a file or a name.
+    pub fn is_active(&self) -> bool {
+        // SAFETY: We own a reference.
+        unsafe { sys::rs_net_is_active(self.as_raw()) }
+    }
+
+    /// It is valid for as long as `self` is.
+    pub fn as_raw(&self) -> *mut sys::net {
         self.0.as_ptr()
+    }
+}
+
+impl Clone for Namespace {
+    fn clone(&self) -> Self {
+        // SAFETY: We own a reference.
+        unsafe { sys::get_net(self.as_raw()) };
+        Self(self.0)
     }
 }
 

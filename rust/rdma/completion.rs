@@ -20,7 +20,8 @@ pub trait CompletionHandler: Send + Sync {
 /// What the core passes back to `event`: a thin pointer to the handler.
 type Context = KBox<Arc<dyn CompletionHandler>>;
 
-pub(crate) struct CompletionQueue {
+/// A completion queue that its owner polls.
+pub struct CompletionQueue {
     pub(crate) raw: *mut sys::ib_cq,
     pub(crate) size: u32,
     context: ManuallyDrop<Context>,
@@ -35,7 +36,7 @@ unsafe impl Sync for CompletionQueue {}
 impl CompletionQueue {
     /// Every request can complete, signaled or not, when a queue pair fails, so there is an entry
     /// for each. The queues of one port interrupt on one vector.
-    pub(crate) fn new(
+    pub fn new(
         domain: &ProtectionDomain,
         port: &Port,
         Direction { size, handler }: Direction,
@@ -82,9 +83,14 @@ impl CompletionQueue {
         unsafe { &*context.cast::<Arc<dyn CompletionHandler>>() }.completion_event();
     }
 
+    /// It is valid for as long as `self` is.
+    pub fn as_raw(&self) -> *mut sys::ib_cq {
+        self.raw
+    }
+
     /// Takes as many completions as there are and as fit.
     #[inline]
-    pub(crate) fn poll<'a>(
+    pub fn poll<'a>(
         &self,
         batch: &'a mut [MaybeUninit<sys::ib_wc>],
     ) -> &'a [MaybeUninit<sys::ib_wc>] {
@@ -101,7 +107,7 @@ impl CompletionQueue {
 
     /// Asks for an event, and returns whether completions came too early to raise one.
     #[inline]
-    pub(crate) fn arm(&self) -> bool {
+    pub fn arm(&self) -> bool {
         let flags = sys::IB_CQ_NEXT_COMP | sys::IB_CQ_REPORT_MISSED_EVENTS;
         // SAFETY: The queue is valid.
         unsafe { sys::ib_req_notify_cq(self.raw, flags) > 0 }

@@ -47,8 +47,9 @@ impl Device {
         Self { raw, lifetime }
     }
 
+    /// It is valid for as long as `self` is.
     #[inline]
-    pub(crate) fn as_raw(&self) -> *mut sys::ib_device {
+    pub fn as_raw(&self) -> *mut sys::ib_device {
         self.raw.as_ptr()
     }
 
@@ -57,7 +58,8 @@ impl Device {
         unsafe { self.lifetime.as_ref() }
     }
 
-    pub(crate) fn limits(&self) -> &sys::ib_device_attr {
+    /// What it can do.
+    pub fn limits(&self) -> &sys::ib_device_attr {
         // SAFETY: The device is valid, and these are fixed at registration.
         unsafe { &(*self.as_raw()).attrs }
     }

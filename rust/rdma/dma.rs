@@ -10,13 +10,15 @@ use crate::Device;
 
 /// Memory as the CPU and the adapter find it.
 #[derive(Clone, Copy)]
-pub(crate) struct Cell {
-    pub(crate) cpu: NonNull<u8>,
-    pub(crate) dma: u64,
+pub struct Cell {
+    /// For the CPU.
+    pub cpu: NonNull<u8>,
+    /// For the adapter.
+    pub dma: u64,
 }
 
 /// An array of `SIZE`-byte cells that need no synchronising. It takes only single pages.
-pub(crate) struct Cells<const SIZE: usize> {
+pub struct Cells<const SIZE: usize> {
     pages: KVec<Cell>,
     device: Arc<Device>,
 }
@@ -28,7 +30,7 @@ impl<const SIZE: usize> Cells<SIZE> {
     const PER_PAGE: usize = PAGE_SIZE / SIZE;
 
     /// Allocates at least `count` zeroed cells.
-    pub(crate) fn new(device: &Arc<Device>, count: usize) -> Result<Self> {
+    pub fn new(device: &Arc<Device>, count: usize) -> Result<Self> {
         let pages = count.div_ceil(Self::PER_PAGE);
         let mut this = Self {
             pages: KVec::with_capacity(pages, GFP_KERNEL)?,
@@ -65,7 +67,7 @@ impl<const SIZE: usize> Cells<SIZE> {
 
     /// The cell at `index`, which is valid for as long as `self` is.
     #[inline]
-    pub(crate) fn get(&self, index: usize) -> Option<Cell> {
+    pub fn get(&self, index: usize) -> Option<Cell> {
         let page = self.pages.get(index / Self::PER_PAGE)?;
         let offset = index % Self::PER_PAGE * SIZE;
         Some(Cell {
@@ -76,7 +78,7 @@ impl<const SIZE: usize> Cells<SIZE> {
     }
 
     /// Gives the memory up for good, to an adapter that may still use it.
-    pub(crate) fn leak(&mut self) {
+    pub fn leak(&mut self) {
         self.pages.clear();
     }
 }

@@ -29,8 +29,9 @@ mod source;
 pub mod ud;
 
 pub use address::AddressHandle;
-pub use completion::{CompletionHandler, ReceiveInterrupt};
+pub use completion::{CompletionHandler, CompletionQueue, ReceiveInterrupt};
 pub use device::{Device, Port, PortAttributes, PortState};
+pub use dma::{Cell, Cells};
 pub use gid::Gid;
 pub use pair::Direction;
 pub use path::{InfinibandPath, Path, RocePath};

@@ -27,8 +27,18 @@ impl ProtectionDomain {
         Ok(Arc::new(Self { raw, device }, GFP_KERNEL)?)
     }
 
+    /// It is valid for as long as `self` is.
+    pub fn as_raw(&self) -> *mut sys::ib_pd {
+        self.raw
+    }
+
+    /// The adapter.
+    pub fn device(&self) -> &Arc<Device> {
+        &self.device
+    }
+
     /// The key of all DMA-mapped memory.
-    pub(crate) fn local_key(&self) -> u32 {
+    pub fn local_key(&self) -> u32 {
         // SAFETY: The domain is valid.
         unsafe { (*self.raw).local_dma_lkey }
     }

@@ -43,7 +43,12 @@ impl Flags {
 
     /// Lowers the flags that are raised, as it returns them.
     pub fn take(&self) -> impl Iterator<Item = usize> + '_ {
-        let words = self.words.iter().enumerate();
+        self.take_first(usize::MAX)
+    }
+
+    /// The same, but it may leave out those from `count` on.
+    pub fn take_first(&self, count: usize) -> impl Iterator<Item = usize> + '_ {
+        let words = self.words.iter().take(count.div_ceil(WORD)).enumerate();
         words
             .filter(|(_, word)| word.load(Relaxed) != 0)
             .flat_map(|(index, word)| {

@@ -15,10 +15,12 @@
 #include <linux/netdevice.h>
 #include <linux/rtnetlink.h>
 #include <linux/sched/mm.h>
+#include <linux/vmalloc.h>
 #include <linux/workqueue.h>
 #include <net/busy_poll.h>
 #include <net/dst.h>
 #include <net/dst_metadata.h>
+#include <net/genetlink.h>
 #include <net/gro.h>
 #include <net/icmp.h>
 #include <net/page_pool/helpers.h>
@@ -91,6 +93,21 @@ static inline unsigned long rs_get_free_pages(unsigned int order)
 static inline void *rs_alloc_zeroed_page(void)
 {
 	return (void *)get_zeroed_page(GFP_KERNEL);
+}
+
+static inline void *rs_vzalloc_or_fail(unsigned long size)
+{
+	return __vmalloc(size, GFP_KERNEL | __GFP_ZERO | __GFP_RETRY_MAYFAIL | __GFP_NOWARN);
+}
+
+static inline unsigned int *rs_sg_dma_len(struct scatterlist *sg)
+{
+	return &sg_dma_len(sg);
+}
+
+static inline bool rs_net_is_active(struct net *net)
+{
+	return ns_ref_active_read(net);
 }
 
 static inline bool rs_udp_gro_enabled(struct sock *sk)

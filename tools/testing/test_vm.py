@@ -73,11 +73,12 @@ def test_kernel_that_does_not_start_gets_one_more_try():
         def __iter__(self):
             return iter(next(self.arguments))
 
-    with build_image("stock") as image, pytest.warns(match="booting again"):
-        with Guest(image, Machine(kernel_arguments=FailsOnce())) as guest:
+    with build_image("stock") as image:
+        flaky = Guest(image, Machine(kernel_arguments=FailsOnce()))
+        with pytest.warns(match="booting again"), flaky as guest:
             assert guest.run("echo up") == "up"
         broken = Guest(image, Machine(kernel_arguments=["rdinit=/nowhere"]))
-        with pytest.raises(KernelStartError, match="Kernel panic"), broken:
+        with pytest.warns(match="again"), pytest.raises(KernelStartError, match="panic"), broken:
             pass
 
 

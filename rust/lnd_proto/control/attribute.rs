@@ -200,12 +200,14 @@ impl<const N: usize> Default for Text<N> {
 
 impl<const N: usize> Write for Text<N> {
     fn write_str(&mut self, text: &str) -> fmt::Result {
-        for letter in text.chars() {
-            let end = self.len + letter.len_utf8();
-            letter.encode_utf8(self.bytes.get_mut(self.len..end).ok_or(fmt::Error)?);
-            self.len = end;
+        let room = self.bytes.get_mut(self.len..).unwrap_or_default();
+        let fits = (0..=room.len().min(text.len())).rfind(|&len| text.is_char_boundary(len));
+        let fits = fits.unwrap_or(0);
+        for (place, byte) in room.iter_mut().zip(text.bytes().take(fits)) {
+            *place = byte;
         }
-        Ok(())
+        self.len += fits;
+        (fits == text.len()).then_some(()).ok_or(fmt::Error)
     }
 }
 

@@ -1,0 +1,121 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The kernel's memory, clock and verbs, as the protocol wants them.
+
+use channel::{Buffer, Channel, Endpoint};
+use core::{
+    net::Ipv4Addr,
+    ops::{Deref, DerefMut},
+    time::Duration,
+};
+use kernel::{
+    alloc::flags::__GFP_NOWARN,
+    prelude::*,
+    sync::Arc,
+    time::{Instant, Monotonic},
+};
+use lnd_proto::{
+    fabric::{Fabric, Memory, Request, Vector},
+    Error, Nid,
+};
+use support::flags::Flags;
+
+pub(crate) struct Table<T>(KVVec<T>);
+
+impl<T> Default for Table<T> {
+    fn default() -> Self {
+        Self(KVVec::new())
+    }
+}
+
+impl<T> Deref for Table<T> {
+    type Target = [T];
+
+    #[inline]
+    fn deref(&self) -> &[T] {
+        &self.0
+    }
+}
+
+impl<T> DerefMut for Table<T> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [T] {
+        &mut self.0
+    }
+}
+
+impl<T> Vector<T> for Table<T> {
+    #[inline]
+    fn try_push(&mut self, item: T) -> Result<(), T> {
+        match self.0.reserve(1, GFP_KERNEL | __GFP_NOWARN) {
+            Ok(()) => self.0.push_within_capacity(item).map_err(|full| full.0),
+            Err(_) => Err(item),
+        }
+    }
+
+    #[inline]
+    fn pop(&mut self) -> Option<T> {
+        self.0.pop()
+    }
+}
+
+pub(crate) struct Verbs {
+    endpoint: Endpoint,
+    flags: Arc<Flags>,
+    /// A bound on the numbers of links, so that few connections cost a short look at the flags.
+    numbers: usize,
+    origin: Instant<Monotonic>,
+}
+
+impl Verbs {
+    pub(crate) fn new(endpoint: Endpoint, flags: Arc<Flags>) -> Self {
+        Self {
+            endpoint,
+            flags,
+            numbers: 0,
+            origin: Instant::now(),
+        }
+    }
+}
+
+impl Memory for Verbs {
+    type Vector<T> = Table<T>;
+    type Buffer = Buffer;
+
+    fn allocate(len: usize) -> Option<Buffer> {
+        Buffer::new(len)
+    }
+}
+
+impl Fabric for Verbs {
+    type Link = Channel;
+
+    #[inline]
+    fn now(&self) -> Duration {
+        Duration::from_nanos(self.origin.elapsed().as_nanos().unsigned_abs())
+    }
+
+    fn dial(&mut self, address: Ipv4Addr, number: usize) -> Result<Channel, Error> {
+        self.numbers = self.numbers.max(number + 1);
+        self.endpoint.dial(address, number)
+    }
+
+    #[inline]
+    fn next_request(&mut self) -> Option<Request<Channel>> {
+        let request = self.endpoint.next_request()?;
+        // A link gets a number that has been used, or the next.
+        self.numbers = self.numbers.saturating_add(1);
+        Some(request)
+    }
+
+    #[inline]
+    fn take_news(&mut self, each: impl FnMut(usize)) {
+        self.flags.take_first(self.numbers).for_each(each);
+    }
+
+    fn complain(&mut self, peer: Nid, error: Error) {
+        if netdev::ratelimit() {
+            pr_notice!("{}\n", format_args!("{peer}: {error}"));
+        }
+    }
+}
