@@ -254,6 +254,7 @@ impl<F: Fabric, T> Transport<F, T> {
             Ok(key) => {
                 line.submit(key);
                 self.place(connection, Place::Busy);
+                self.keep_ticking();
             }
             Err(error) => self.close(connection, error),
         }

@@ -159,7 +159,10 @@ impl<F: Fabric> Peers<F> {
 
     fn add(&mut self, nid: Nid, tunables: &Tunables) -> Result<Key, Error> {
         if self.len() >= tunables.max_connections as usize {
-            return Err(Error::TooManyPeers);
+            // One that is kept only to be shown gives way.
+            let mut keys = self.directory.iter().map(|entry| entry.1);
+            let unused = keys.find(|&key| self.get(key).is_some_and(Peer::is_unused));
+            self.remove(unused.ok_or(Error::TooManyPeers)?);
         }
         let peer = Peer {
             nid,
