@@ -18,12 +18,16 @@ use rdma::{Device, Port};
 use support::{flags::Flags, work::Waker};
 
 use crate::{
-    id::{greeting, socket_address, Id, Status, RESOLUTION_MILLIS},
+    id::{greeting, Id, Status},
+    link::Route,
     named, Channel,
 };
 
 /// How many requests can wait for the endpoint's owner. Others are ignored, and so sent again.
 const BACKLOG: usize = 1024;
+/// The core misses an ARP reply that comes before it has begun to wait, and looks again only when
+/// its time is up. So the first try is short.
+const FIRST_TRY_MILLIS: c_ulong = 10;
 const PRIVILEGED_PORTS: core::ops::Range<u16> = 512..1024;
 
 /// How connections are made.
@@ -102,7 +106,7 @@ impl Backlog {
         };
         let address = Ipv4Addr::from_bits(u32::from_be(source.sin_addr.s_addr));
         let request = Request {
-            link: Channel::new((id, status), port, self.options, true),
+            link: Channel::new((id, status), port, self.options, Route::Known),
             source: SocketAddrV4::new(address, u16::from_be(source.sin_port)),
             greeting,
         };
@@ -183,20 +187,21 @@ impl Endpoint {
         let status = Status::new(self.backlog.flags.clone(), flag).map_err(named)?;
         // SAFETY: The status is declared first, and a channel keeps it past its ID.
         let id = unsafe { Id::new(&self.namespace, Status::handle, &status) }.map_err(named)?;
-        let resolving = self.bind_source(&id).and_then(|()| {
-            let peer = socket_address(SocketAddrV4::new(peer, self.address.port()));
-            let (source, peer) = (core::ptr::null_mut(), (&raw const peer).cast());
-            // SAFETY: The ID is valid, and the address is copied.
-            to_result(unsafe {
-                sys::rdma_resolve_addr(id.as_raw(), source, peer, RESOLUTION_MILLIS)
-            })
-        });
+        let peer = SocketAddrV4::new(peer, self.address.port());
+        let resolving = self
+            .bind_source(&id)
+            .and_then(|()| id.resolve(peer, FIRST_TRY_MILLIS));
         resolving.map_err(|error| match error == ENOMEM {
             true => lnd_proto::Error::NoMemory,
             false => lnd_proto::Error::NoRoute,
         })?;
         let (port, options) = (self.port.clone(), self.backlog.options);
-        Ok(Channel::new((id, status), port, options, false))
+        Ok(Channel::new(
+            (id, status),
+            port,
+            options,
+            Route::FirstTry(peer),
+        ))
     }
 
     fn bind_source(&self, id: &Id) -> Result {

@@ -43,7 +43,7 @@ pub(crate) unsafe fn greeting(event: &sys::rdma_cm_event) -> Greeting {
     greeting
 }
 
-pub(crate) fn socket_address(address: SocketAddrV4) -> sys::sockaddr_in {
+fn socket_address(address: SocketAddrV4) -> sys::sockaddr_in {
     let mut raw = sys::sockaddr_in {
         sin_family: sys::AF_INET as u16,
         sin_port: address.port().to_be(),
@@ -189,6 +189,13 @@ impl Id {
 
     pub(crate) fn as_raw(&self) -> *mut sys::rdma_cm_id {
         self.0.as_ptr()
+    }
+
+    pub(crate) fn resolve(&self, peer: SocketAddrV4, millis: c_ulong) -> Result {
+        let peer = socket_address(peer);
+        let (source, peer) = (core::ptr::null_mut(), (&raw const peer).cast());
+        // SAFETY: The ID is valid. The call checks its state, and copies the address.
+        to_result(unsafe { sys::rdma_resolve_addr(self.as_raw(), source, peer, millis) })
     }
 
     pub(crate) fn bind(&self, address: SocketAddrV4) -> Result {

@@ -2,7 +2,7 @@
 
 //! One connection.
 
-use core::ops::Range;
+use core::{net::SocketAddrV4, ops::Range};
 use kernel::{error::to_result, prelude::*, sync::Arc};
 use lnd_proto::{
     fabric::{Completion, Event, Link, Position, Role, Shape, Target},
@@ -12,11 +12,18 @@ use lnd_proto::{
 use rdma::Port;
 
 use crate::{
-    id::{Id, Status},
+    id::{Id, Status, RESOLUTION_MILLIS},
     named,
     queues::Queues,
     Buffer, Loan, Options,
 };
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Route {
+    FirstTry(SocketAddrV4),
+    LastTry,
+    Known,
+}
 
 /// A connection, from its first event to its last.
 pub struct Channel {
@@ -26,7 +33,7 @@ pub struct Channel {
     status: Arc<Status>,
     port: Port,
     options: Options,
-    is_resolved: bool,
+    route: Route,
 }
 
 const CLOSED: Error = Error::LinkFailed {
@@ -34,12 +41,12 @@ const CLOSED: Error = Error::LinkFailed {
 };
 
 impl Channel {
-    /// `status` is the context of `id`. One that a peer has asked for `is_resolved`.
+    /// `status` is the context of `id`.
     pub(crate) fn new(
         (id, status): (Id, Arc<Status>),
         port: Port,
         options: Options,
-        is_resolved: bool,
+        route: Route,
     ) -> Self {
         Self {
             id: Some(id),
@@ -47,7 +54,7 @@ impl Channel {
             status,
             port,
             options,
-            is_resolved,
+            route,
         }
     }
 
@@ -82,12 +89,19 @@ impl Link for Channel {
     #[inline]
     fn next_event(&mut self) -> Option<Event> {
         let event = self.status.next_event()?;
-        self.is_resolved |= matches!(event, Event::Resolved);
+        match (event, self.route, &self.id) {
+            (Event::Resolved, ..) => self.route = Route::Known,
+            (Event::Ended(Error::NoRoute), Route::FirstTry(peer), Some(id)) => {
+                self.route = Route::LastTry;
+                return id.resolve(peer, RESOLUTION_MILLIS).err().map(|_| event);
+            }
+            _ => (),
+        }
         Some(event)
     }
 
     fn equip(&mut self, shape: Shape) -> Result<(), Error> {
-        let is_due = self.is_resolved && self.queues.is_none();
+        let is_due = self.route == Route::Known && self.queues.is_none();
         let id = self.id.as_ref().filter(|_| is_due).ok_or(CLOSED)?;
         let mut queues = Queues::new(&self.port, shape, self.status.clone()).map_err(named)?;
         // SAFETY: This is the ID's first queue pair, and `close` and `drop` take the ID first.
