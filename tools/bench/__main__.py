@@ -5,33 +5,35 @@ import re
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 from vm import CHECKOUT, VmError, build_image
 
-from . import ipoib
+from . import ipoib, lnd
 from .chart import draw
 from .profile import profile
 from .results import DRIVERS, OURS, BenchError, Result, Run
 from .rows import Row, select
 from .runner import visit
+from .stage import Comparison, Stage
 from .tables import number, report
 
-SUITES = {"ipoib": ipoib.ROWS}
-PAGE = CHECKOUT / "Documentation/performance.md"
+COMPARISONS = {"lnd": lnd.ROWS}
+PAGES = {"ipoib": "performance.md", "lnd": "lnd-performance.md"}
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="scripts/bench",
-        description="Measures the driver against its peers on Debian's kernel, in QEMU. "
+        description="Measures the modules against their peers on Debian's kernel, in QEMU. "
         "Prints tables, and writes JSON and a chart.",
         allow_abbrev=False,
     )
     add = parser.add_argument
     add("rows", nargs="*", type=str.lower, metavar="ROW", help="a name or a pattern, as 'tcp*'")
-    add("--suite", type=str.lower, choices=SUITES, default="ipoib", help="default: %(default)s")
+    add("--suite", type=str.lower, choices=PAGES, default="ipoib", help="default: %(default)s")
     add(
         "--driver",
         type=str.lower,
@@ -50,12 +52,12 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_mutually_exclusive_group().add_argument
     add("--list", action="store_true", help="name the rows")
     add("--profile", action="store_true", help="show where the rows' instructions go")
-    add("--publish", type=Path, metavar="JSON", help=f"put a run's figures into {PAGE.name}")
+    add("--publish", type=Path, metavar="JSON", help="put a run's figures into the suite's page")
     return parser.parse_intermixed_args()
 
 
 def chosen_rows(options: argparse.Namespace) -> list[Row]:
-    rows = [row for row in SUITES[options.suite] if row.traffic or not options.profile]
+    rows = [row for row in ipoib.ROWS if row.traffic or not options.profile]
     if options.profile and not options.rows:
         raise BenchError(f"--profile needs a row; choose from {', '.join(r.name for r in rows)}")
     wanted = options.driver or ([OURS] if options.profile else DRIVERS)
@@ -80,6 +82,24 @@ def measure(rows: Sequence[Row]) -> Run:
         return Run(f"Measured on Linux {image.release}, in QEMU.", list(results.values()))
 
 
+def compare(rows: Sequence[Comparison]) -> Run:
+    results = []
+    with build_image("stock") as image, ExitStack() as held:
+        stage = Stage(image, held)
+        for row in rows:
+            print(f"{row.name}: ", end="", file=sys.stderr, flush=True)
+            readings = row.measure(stage)
+            results.append(
+                Result(row.name, row.section, row.unit, row.target, readings, row.ours, row.peer)
+            )
+            print(
+                *(f"{it} {number(readings[it].value)}" for it in readings),
+                row.unit,
+                file=sys.stderr,
+            )
+        return Run(f"Measured on Linux {image.release}, in QEMU.", results)
+
+
 def show_profiles(rows: Sequence[Row]) -> None:
     with build_image("stock") as image:
         for row, link in visit(image, rows):
@@ -87,34 +107,44 @@ def show_profiles(rows: Sequence[Row]) -> None:
             print(f"## {row.name}\n\n{profile(row.traffic, link)}\n", flush=True)
 
 
-def publish(run: Run) -> None:
+def publish(run: Run, suite: str) -> None:
     """Replaces all that follows the page's last heading."""
-    method, heading, _ = re.split(r"(^## Figures\n)", PAGE.read_text(), flags=re.MULTILINE)
-    PAGE.write_text(f"{method}{heading}\n{report(run)}\n")
-    draw(run, PAGE.with_suffix(".svg"))
+    page = CHECKOUT / "Documentation" / PAGES[suite]
+    method, heading, _ = re.split(r"(^## Figures\n)", page.read_text(), flags=re.MULTILINE)
+    page.write_text(f"{method}{heading}\n{report(run)}\n")
+    if suite not in COMPARISONS:
+        draw(run, page.with_suffix(".svg"))
 
 
-def benchmark(rows: Sequence[Row], stem: Path) -> Run:
-    stem.parent.mkdir(parents=True, exist_ok=True)
-    run = measure(rows)
-    run.save(stem.with_suffix(".json"))
-    draw(run, stem.with_suffix(".svg"))
-    print(f"\n{report(run)}\n\nWrote {stem}.json and {stem}.svg.")
-    return run
+def conclude(run: Run, options: argparse.Namespace) -> None:
+    saved = options.output / f"{options.suite}.json"
+    run.save(saved)
+    print(f"\n{report(run)}\n\nWrote {saved}.")
+    if options.suite not in COMPARISONS:
+        draw(run, saved.with_suffix(".svg"))
+        print(f"Wrote {saved.with_suffix('.svg')}.")
+    if options.check and (shortfalls := run.shortfalls()):
+        raise BenchError("; ".join(f"{r.name}: {r.verdict().lower()}" for r in shortfalls))
 
 
 def execute(options: argparse.Namespace) -> None:
-    rows = chosen_rows(options)
-    if options.list:
-        print(*(row.name for row in rows), sep="\n")
+    options.output.mkdir(parents=True, exist_ok=True)
+    if options.publish:
+        publish(Run.load(options.publish), options.suite)
+    elif options.suite in COMPARISONS:
+        if options.profile or options.driver:
+            raise BenchError("--profile and --driver are for the ipoib suite")
+        chosen = select(COMPARISONS[options.suite], options.rows or ["*"])
+        if options.list:
+            print(*(row.name for row in chosen), sep="\n")
+        else:
+            conclude(compare(chosen), options)
+    elif options.list:
+        print(*(row.name for row in chosen_rows(options)), sep="\n")
     elif options.profile:
-        show_profiles(rows)
-    elif options.publish:
-        publish(Run.load(options.publish))
+        show_profiles(chosen_rows(options))
     else:
-        shortfalls = benchmark(rows, options.output / options.suite).shortfalls()
-        if options.check and shortfalls:
-            raise BenchError("; ".join(f"{r.name}: {r.verdict().lower()}" for r in shortfalls))
+        conclude(measure(chosen_rows(options)), options)
 
 
 def main() -> int:

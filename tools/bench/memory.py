@@ -33,15 +33,16 @@ def _used(snapshot: str) -> int:
     return sum(int(count) * int(size) for count, size in objects) - PAGE * sum(map(int, pages))
 
 
-def _freed_by_unloading(guest: Guest, module: str) -> int:
+def freed_by(guest: Guest, script: str) -> int:
+    """The bytes of kernel memory that go with a script that prints nothing."""
     # One script does it all, so that the page cache and the processes stay as they are.
-    _, before, after, _ = guest.run(f"{SNAPSHOT * 2} rmmod {module} {SNAPSHOT}").split("---")
+    _, before, after, _ = guest.run(f"{SNAPSHOT * 2} {script} {SNAPSHOT}").split("---")
     return _used(before) - _used(after)
 
 
 def _module_alone(guest: Guest, module: str) -> int:
     guest.run(f"modprobe {module}")
-    return _freed_by_unloading(guest, module)
+    return freed_by(guest, f"rmmod {module}")
 
 
 @contextmanager
@@ -63,7 +64,7 @@ def interface_kib(traffic: Sequence[Traffic], link: Link) -> Reading:
     for workload in traffic:
         workload.send(link)
     guest = link.near.guest
-    with_interfaces = _freed_by_unloading(guest, link.driver)
+    with_interfaces = freed_by(guest, f"rmmod {link.driver}")
     assert link.simulator
     with _unplugged(link.simulator):
         # The median, since a late free of anything else would count as the module's.

@@ -17,13 +17,13 @@ class BenchError(Exception):
 class Reading:
     value: float
     events: dict[str, float] = field(default_factory=dict)
-    """For each packet on the wire."""
+    """For each packet on the wire, or each operation of the LND."""
 
 
 @dataclass(frozen=True)
 class Target:
     ratio: float | None = None
-    """The least that ib_ipoib's figure may be, divided by ours."""
+    """The least that the peer's figure may be, divided by ours."""
     limit: float | None = None
     """The most that ours may be."""
 
@@ -41,6 +41,8 @@ class Result:
     target: Target
     readings: dict[str, Reading]
     """By driver."""
+    ours: str = OURS
+    peer: str = IN_TREE
 
     def record(self, driver: str, reading: Reading) -> None:
         """Of repeated readings keeps the least, since a busy host only adds time."""
@@ -49,13 +51,13 @@ class Result:
         )
 
     def ratio(self) -> float | None:
-        """How many times better than ib_ipoib ours is."""
-        ours, theirs = self.readings.get(OURS), self.readings.get(IN_TREE)
+        """How many times better than the peer ours is."""
+        ours, theirs = self.readings.get(self.ours), self.readings.get(self.peer)
         return theirs.value / ours.value if ours and theirs and ours.value else None
 
     def verdict(self) -> str:
         """Empty if there is no target."""
-        ours, ratio = self.readings.get(OURS), self.ratio()
+        ours, ratio = self.readings.get(self.ours), self.ratio()
         if self.target.limit and ours:
             return MET if ours.value <= self.target.limit else MISSED
         if self.target.ratio and ratio:

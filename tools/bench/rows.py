@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 
 from .link import Link, Setup
 from .results import IN_TREE, OURS, BenchError, Reading, Target
+from .stage import Comparison
 from .workloads import Traffic
 
 
@@ -22,7 +23,7 @@ class Row:
     """What --profile runs."""
 
 
-def select(rows: Sequence[Row], patterns: Sequence[str]) -> list[Row]:
+def select[R: (Row, Comparison)](rows: Sequence[R], patterns: Sequence[str]) -> list[R]:
     """The rows that match any of these shell patterns."""
     for pattern in patterns:
         if not any(fnmatchcase(row.name, pattern) for row in rows):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from .results import DRIVERS, Result, Run
+from .results import DRIVERS, OURS, Result, Run
 
 
 def number(value: float | None) -> str:
@@ -23,15 +23,18 @@ def table(heading: Sequence[str], rows: Sequence[Sequence[str]], text_columns: i
 
 
 def _figures(results: Sequence[Result]) -> str:
+    named = (driver for result in results for driver in result.readings)
+    drivers = list(dict.fromkeys([*(result.ours for result in results), *DRIVERS, *named]))
+
     def cells(result: Result) -> list[str]:
         values = {driver: reading.value for driver, reading in result.readings.items()}
-        ratio = result.ratio() if result.target.ratio else None
+        ratio = result.ratio() if result.target.ratio or result.ours != OURS else None
         return [
-            *(result.name, result.unit, *(number(values.get(driver)) for driver in DRIVERS)),
+            *(result.name, result.unit, *(number(values.get(driver)) for driver in drivers)),
             *(f"{ratio:.2f}x" if ratio else "", str(result.target), result.verdict()),
         ]
 
-    heading = ["row", "unit", *DRIVERS, "ratio", "target", "verdict"]
+    heading = ["row", "unit", *drivers, "ratio", "target", "verdict"]
     return table(heading, [cells(result) for result in results], text_columns=2)
 
 
@@ -47,7 +50,8 @@ def _events(results: Sequence[Result]) -> str:
         [row, driver, *(number(events.get(name)) for name in names)]
         for row, driver, events in counted
     ]
-    return table(["per wire packet", "driver", *names], rows, text_columns=2)
+    unit = "wire packet" if results[0].ours == OURS else "operation"
+    return table([f"per {unit}", "driver", *names], rows, text_columns=2)
 
 
 def report(run: Run) -> str:

@@ -10,6 +10,7 @@ from vm import Guest, Machine, build_image
 from .harness.bounced import Bounced
 from .harness.fabric import Fabric
 from .harness.infiniband import InfiniBand
+from .harness.lnd import Lnd, lnds_of
 from .harness.node import Node
 from .harness.roce import SoftRoce
 from .harness.testbed import DEBUG_MACHINE, Testbed
@@ -18,11 +19,11 @@ pytest_plugins = ["testing.harness.verdict", "testing.harness.hwsim_fixtures"]
 
 FABRICS: dict[str, type[Fabric]] = {"roce": SoftRoce, "ib": InfiniBand}
 FABRIC_FIXTURES = {
-    "roce": {"roce", "roce_nodes"},
+    "roce": {"roce", "roce_lnds", "roce_nodes"},
     "ib": {"bounced", "ib_fabric", "timed_infiniband"},
     "hwsim": {"infiniband"},
 }
-CONNECTED = {"connected_fabric", "ib_fabric", "roce_nodes", "timed_nodes"}
+CONNECTED = {"connected_fabric", "ib_fabric", "roce_lnds", "roce_nodes", "timed_nodes"}
 TESTBED = pytest.StashKey[Testbed]()
 
 
@@ -102,6 +103,31 @@ def connected_fabric(testbed: Testbed, fabric_kind: type[Fabric]) -> Fabric:
 def nodes(connected_fabric: Fabric) -> list[Node]:
     """Three connected nodes. Leave them as they were, except that the signal rate is anyone's."""
     return connected_fabric.nodes
+
+
+def _with_lnd(fabric: Fabric) -> Iterator[list[Lnd]]:
+    fabric.guest.run("modprobe lnd_rs")
+    yield lnds_of(fabric)
+    if fabric.guest.alive:
+        fabric.guest.run("[[ ! -e /sys/module/lnd_rs ]] || rmmod lnd_rs")
+
+
+@pytest.fixture
+def lnds(connected_fabric: Fabric) -> Iterator[list[Lnd]]:
+    """`nodes` with lnd_rs loaded for this test, and no network yet."""
+    yield from _with_lnd(connected_fabric)
+
+
+@pytest.fixture
+def roce_lnds(testbed: Testbed) -> Iterator[list[Lnd]]:
+    """As `lnds`, on soft-RoCE alone."""
+    yield from _with_lnd(testbed.connected_fabric(SoftRoce))
+
+
+@pytest.fixture
+def ib_lnds(ib_fabric: Fabric) -> Iterator[list[Lnd]]:
+    """As `lnds`, on InfiniBand alone."""
+    yield from _with_lnd(ib_fabric)
 
 
 @pytest.fixture

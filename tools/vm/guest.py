@@ -67,6 +67,7 @@ class Guest:
         self._serials = itertools.count()
         self._unfinished: set[int] = set()
         self._checked_lines = 0
+        self._held = ExitStack()
 
     def __enter__(self) -> Self:
         # Under emulation Debian's kernel, on rare occasions, hangs by itself as it starts.

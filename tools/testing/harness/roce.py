@@ -39,13 +39,13 @@ def adding_port(node: Node) -> str:
     return node.inside(f"rdma link add {rdma_device(node)} type rxe netdev eth0")
 
 
-def _restoring(node: Node) -> str:
+def _restoring(node: Node, mtu: int) -> str:
     return f"""
         [[ -e /run/netns/{node.name} ]] || ip -batch - <<<'netns add {node.name}
             link add {switch_port(node)} up group {SWITCH_GROUP} mtu {SWITCH_MTU} master switch \\
                 type veth peer eth0 netns {node.name} address {underlay_mac(node)}'
         {node.inside("ip -batch -")} <<<'link set lo up
-            link set eth0 addrgenmode none mtu {UNDERLAY_MTU}
+            link set eth0 addrgenmode none mtu {mtu}
             link set eth0 up
             address flush dev eth0
             address add {underlay_address(node)}/24 dev eth0'
@@ -54,15 +54,16 @@ def _restoring(node: Node) -> str:
 
 
 class SoftRoce(Fabric):
-    def __init__(self, guest: Guest) -> None:
+    def __init__(self, guest: Guest, mtu: int = UNDERLAY_MTU) -> None:
         super().__init__(guest)
+        self._mtu = mtu
         guest.run(f"""
             modprobe rdma_rxe
             ip link add name switch up group {SWITCH_GROUP} type bridge mcast_snooping 0
         """)
 
     def restore(self) -> None:
-        for job in [self.guest.start(_restoring(node)) for node in self.nodes]:
+        for job in [self.guest.start(_restoring(node, self._mtu)) for node in self.nodes]:
             job.output()
 
     def add_port(self, node: Node) -> None:
