@@ -25,13 +25,14 @@ class Image:
     """A kernel and a snapshot of the checkout's build, which later builds do not disturb."""
 
     kernel: Path
-    """Holds `vmlinuz`, `build` and `lib/modules`."""
+    """Holds `vmlinuz`, `lib/modules` and, if we build for it, `build`."""
     directory: Path
     """Holds `initramfs`, `bin` and `lib/modules`."""
 
     @property
     def release(self) -> str:
-        return (self.kernel / "build/include/config/kernel.release").read_text().strip()
+        (modules,) = (self.kernel / "lib/modules").iterdir()
+        return modules.name
 
     @property
     def has_kmemleak(self) -> bool:
@@ -53,6 +54,18 @@ def build_image(kernel: str) -> Iterator[Image]:
             fcntl.flock(lock, fcntl.LOCK_EX)
             _add_modules(image)
             _add_programs(image)
+        _add_initramfs(image)
+        yield image
+
+
+@contextmanager
+def prebuilt_image(built: Path) -> Iterator[Image]:
+    """Somebody else's `vmlinuz`, `lib/modules` and `bin`, with nothing of ours."""
+    with tempfile.TemporaryDirectory(prefix="vm-") as directory:
+        image = Image(built, Path(directory))
+        shutil.copytree(built / "bin", image.directory / "bin")
+        # Relative, because the guest follows it before the host's root is its own.
+        (image.directory / "lib").symlink_to(os.path.relpath(built / "lib", image.directory))
         _add_initramfs(image)
         yield image
 
