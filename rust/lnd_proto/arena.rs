@@ -105,6 +105,15 @@ impl<M: Memory, T> Arena<M, T> {
         Some(self.vacant as usize)
     }
 
+    /// As [`Self::reserve`], but returns the whole key.
+    #[inline]
+    pub(crate) fn next_key(&mut self) -> Option<Key> {
+        Some(Key {
+            index: self.reserve()? as u32,
+            generation: self.generation.wrapping_add(1),
+        })
+    }
+
     #[inline]
     pub(crate) fn insert(&mut self, value: T) -> Result<Key, T> {
         let Some(slot) = self.reserve().and_then(|index| self.slots.get_mut(index)) else {

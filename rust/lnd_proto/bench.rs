@@ -122,6 +122,19 @@ impl Run {
         }
     }
 
+    /// Whether another operation should start now.
+    #[inline]
+    pub(crate) fn has_room(&self) -> bool {
+        self.error.is_none()
+            && self.progress.started < self.load.count
+            && self.in_flight() < self.load.concurrency.into()
+    }
+
+    #[inline]
+    pub(crate) fn note_start(&mut self) {
+        self.progress.started += 1;
+    }
+
     /// The next operation and its number, if one should start now.
     #[inline]
     pub(crate) fn next<M: Memory>(
@@ -129,10 +142,7 @@ impl Run {
         pool: &mut Pool<M>,
     ) -> Option<(u64, Operation, Span<M::Buffer>)> {
         let (load, number) = (&self.load, self.progress.started);
-        if self.error.is_some()
-            || number == load.count
-            || self.in_flight() >= load.concurrency.into()
-        {
+        if !self.has_room() {
             return None;
         }
         let at = self.place(number);
@@ -161,7 +171,7 @@ impl Run {
         };
         match span {
             Ok(span) => {
-                self.progress.started += 1;
+                self.note_start();
                 return Some((number, operation, span));
             }
             Err(Error::Busy) if self.in_flight() > 0 => (),
@@ -176,7 +186,13 @@ impl Run {
         number: u64,
         outcome: Result<(u32, &Span<B>), Error>,
     ) {
-        match outcome.and_then(|(len, span)| self.judge(number, len, span)) {
+        self.record(outcome.and_then(|(len, span)| self.judge(number, len, span)));
+    }
+
+    /// Counts the end of an operation, and its payload.
+    #[inline]
+    pub(crate) fn record(&mut self, outcome: Result<u32, Error>) {
+        match outcome {
             Ok(bytes) => {
                 self.progress.completed += 1;
                 self.progress.bytes += u64::from(bytes);

@@ -129,6 +129,8 @@ records! {
         6 concurrency: u32,
         /// Whether to check every byte.
         7 verify: bool,
+        /// Whether each is a call of `lnet_selftest`. PUTs and GETs to Lustre always are.
+        8 selftest: bool,
     }
 
     /// Why a request failed.

@@ -74,6 +74,11 @@ errors! {
         TooManyFragments = "too_many_fragments", "the sink has more fragments than were negotiated";
         Short { bytes: u32 } = "short", "only {bytes} bytes were transferred";
         Corrupt { offset: u32 } = "corrupt", "the data is wrong at byte {offset}";
+        CorruptThere = "corrupt", "the peer found the data wrong";
+        NoSelftest = "no_selftest",
+            "the peer does not serve lnet_selftest: load that module there, or add its network with \
+             --selftest";
+        InSession = "in_session", "the peer is in a session of lst: end that, or wait until it expires";
         Cancelled = "cancelled", "the operation was cancelled";
         ShutDown = "shut_down", "the network has been removed";
     }

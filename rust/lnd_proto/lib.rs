@@ -24,6 +24,7 @@ pub mod node;
 pub mod pattern;
 pub mod ping;
 pub mod pool;
+pub mod selftest;
 pub mod sends;
 pub mod transport;
 pub mod tunables;

@@ -2,6 +2,7 @@
 
 //! A whole node: the transport, the services that peers can count on, and its clients' jobs.
 
+mod calls;
 mod jobs;
 mod services;
 
@@ -16,6 +17,7 @@ use crate::{
     control::{Client, NetworkStatus, PeerStatus},
     fabric::{Fabric, Instant},
     pool::{Pool, Span},
+    selftest::{client, server, Wire},
     transport::{Done, Offer, Operation, Receipt, Transport},
     tunables::Tunables,
     wire::Incarnation,
@@ -36,7 +38,25 @@ enum Tag {
         job: Key,
         number: u64,
     },
+    /// The request of one of our `lnet_selftest` calls.
+    Call(client::Step),
+    /// The peer's PUT or GET for such a call.
+    Callback(client::Step),
+    /// A part of a peer's call.
+    Serving(server::Step),
     Application(u64),
+}
+
+impl From<client::Step> for Tag {
+    fn from(step: client::Step) -> Self {
+        Self::Call(step)
+    }
+}
+
+impl From<server::Step> for Tag {
+    fn from(step: server::Step) -> Self {
+        Self::Serving(step)
+    }
 }
 
 /// What a program adds to its node. `()` adds nothing.
@@ -65,6 +85,8 @@ pub struct Node<F: Fabric, C> {
     transport: Transport<F, Tag>,
     jobs: Arena<F, Job<C>>,
     progress_due: Option<Instant>,
+    caller: client::Client<F>,
+    server: Option<server::Server<F>>,
 }
 
 fn retagged<B, T, U>(done: Done<B, T>, tag: U) -> Done<B, U> {
@@ -86,6 +108,8 @@ impl<F: Fabric, C: Client> Node<F, C> {
             transport: Transport::new(fabric, me, tunables),
             jobs: Arena::default(),
             progress_due: None,
+            caller: client::Client::new(me.stamp),
+            server: tunables.selftest.then(server::Server::new),
         }
     }
 
@@ -109,13 +133,15 @@ impl<F: Fabric, C: Client> Node<F, C> {
         self.transport.poll(&mut Services {
             me: self.transport.me().nid,
             pool: &mut self.served_pool,
+            caller: &mut self.caller,
+            server: self.server.as_ref(),
             application,
         });
         self.deliver(application);
-        self.transport.flush();
-
         let now = self.now();
         self.report_progress(now);
+        self.transport.flush();
+
         if self.transport.has_done() {
             return Some(Duration::ZERO);
         }
@@ -139,6 +165,25 @@ impl<F: Fabric, C: Client> Node<F, C> {
                     self.served_pool.give(done.span);
                 }
                 Tag::Job { job, number } => self.job_finished(job, number, done.outcome, done.span),
+                Tag::Call(step) | Tag::Callback(step) => {
+                    let pool = match done.tag {
+                        Tag::Call(_) => &mut self.own_pool,
+                        _ => &mut self.served_pool,
+                    };
+                    let done = retagged(done, step);
+                    let ended = self.caller.finished(&done);
+                    pool.give(done.span);
+                    ended.and_then(|ended| self.call_ended(ended));
+                }
+                Tag::Serving(step) => {
+                    let (transport, pool) = (&mut self.transport, &mut self.served_pool);
+                    match &mut self.server {
+                        Some(it) => {
+                            it.finished(retagged(done, step), &mut Wire { transport, pool })
+                        }
+                        None => pool.give(done.span),
+                    }
+                }
                 Tag::Application(token) => application.finished(retagged(done, token), self),
             }
         }
@@ -172,9 +217,10 @@ impl<F: Fabric, C: Client> Node<F, C> {
     /// start nothing more.
     pub fn shut_down(&mut self, application: &mut impl Application<F>) {
         self.each_run(|_, run| run.stop(Error::ShutDown));
+        self.server = None;
         loop {
             self.transport.shut_down();
-            if !self.transport.has_done() {
+            if !self.expire_calls(self.now()) && !self.transport.has_done() {
                 return;
             }
             self.deliver(application);

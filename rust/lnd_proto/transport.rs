@@ -326,6 +326,16 @@ impl<F: Fabric, T> Transport<F, T> {
         }
     }
 
+    /// Why the peer has no connection, unless it has one or is being dialled.
+    pub fn loss(&self, nid: Nid) -> Option<Error> {
+        match self.peers.find(nid).and_then(|key| self.peers.get(key)) {
+            Some(peer) if !peer.is_unused() => None,
+            peer => peer
+                .and_then(|it| it.last_error)
+                .or(Some(Error::Disconnected)),
+        }
+    }
+
     /// How many peers and connections there are, and how many requests to connect were refused.
     pub fn census(&self) -> (u32, u32, u64) {
         let (peers, connections) = (self.peers.len(), self.connections.len());

@@ -4,10 +4,10 @@
 
 use core::time::Duration;
 
-use super::{Node, Tag};
+use super::{calls::Phase, Node, Tag};
 use crate::{
     arena::Key,
-    bench::Run,
+    bench::{Kind, Run},
     control::{Client, Load, Pong, Report},
     fabric::{Fabric, Instant},
     ping,
@@ -23,19 +23,20 @@ const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 /// The number of the ping that every job starts with.
 const GREETING: u64 = u64::MAX;
 
-enum Work {
+pub(super) enum Work {
     /// A ping, which before a load makes the connection.
     Greeting {
         began: Instant,
         load: Option<Load>,
     },
     Load(Run),
+    Calls(Phase),
 }
 
 pub(super) struct Job<C> {
-    client: C,
+    pub(super) client: C,
     nid: Nid,
-    work: Work,
+    pub(super) work: Work,
 }
 
 impl<F: Fabric, C: Client> Node<F, C> {
@@ -108,9 +109,12 @@ impl<F: Fabric, C: Client> Node<F, C> {
             )?)
         });
         match (record, load) {
-            (Ok(_), Some(load)) => {
-                job.work = Work::Load(Run::new(load, now));
+            (Ok(record), Some(load)) => {
                 self.progress_due.get_or_insert(now + PROGRESS_INTERVAL);
+                if load.selftest || (record.is_lustre() && load.kind != Kind::Ping) {
+                    return self.open_session(key, load);
+                }
+                job.work = Work::Load(Run::new(load, now));
                 return Some(());
             }
             (Ok(record), None) => {
@@ -145,7 +149,7 @@ impl<F: Fabric, C: Client> Node<F, C> {
         self.end(job, outcome)
     }
 
-    fn end(&mut self, key: Key, outcome: Result<(), Error>) -> Option<()> {
+    pub(super) fn end(&mut self, key: Key, outcome: Result<(), Error>) -> Option<()> {
         self.jobs.remove(key)?.client.report(&outcome.into());
         self.jobs.trim();
         Some(())
@@ -160,13 +164,20 @@ impl<F: Fabric, C: Client> Node<F, C> {
                 run.stop(Error::Cancelled);
             }
         });
-        self.progress_due = (self.jobs.len() > 0).then_some(now + PROGRESS_INTERVAL);
+        for index in 0..self.jobs.capacity() {
+            let job = self.jobs.key_at(index);
+            job.and_then(|job| self.renew_session(job, now));
+        }
+        let is_busy = self.expire_calls(now) || self.jobs.len() > 0;
+        self.progress_due = is_busy.then_some(now + PROGRESS_INTERVAL);
     }
 
     pub(super) fn each_run(&mut self, mut visit: impl FnMut(&mut C, &mut Run)) {
         for index in 0..self.jobs.capacity() {
             let job = self.jobs.key_at(index).and_then(|it| self.jobs.get_mut(it));
-            if let Some((client, Work::Load(run))) = job.map(|it| (&mut it.client, &mut it.work)) {
+            if let Some((client, Work::Load(run) | Work::Calls(Phase::Running { run, .. }))) =
+                job.map(|it| (&mut it.client, &mut it.work))
+            {
                 visit(client, run);
             }
         }

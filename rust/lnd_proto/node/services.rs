@@ -8,6 +8,7 @@ use crate::{
     fabric::Fabric,
     ping,
     pool::{Pool, Span},
+    selftest::{client::Client, server::Server},
     transport::{Offer, Portals},
     Error, Nid,
 };
@@ -15,6 +16,8 @@ use crate::{
 pub(super) struct Services<'a, F: Fabric, A> {
     pub(super) me: Nid,
     pub(super) pool: &'a mut Pool<F>,
+    pub(super) caller: &'a mut Client<F>,
+    pub(super) server: Option<&'a Server<F>>,
     pub(super) application: &'a mut A,
 }
 
@@ -33,6 +36,10 @@ impl<F: Fabric, A: Application<F>> Portals<F::Buffer, Tag> for Services<'_, F, A
         } else if offer.at.portal == bench::PORTAL {
             let seed = offer.at.bits;
             Ok((bench::serve(self.pool, offer)?, Tag::Served { seed }))
+        } else if let Some(matched) = self.caller.offer(offer, self.pool) {
+            matched.map(|(span, step)| (span, Tag::Callback(step)))
+        } else if let Some(matched) = self.server.and_then(|it| it.offer(offer, self.pool)) {
+            matched.map(|(span, step)| (span, step.into()))
         } else {
             let (span, token) = self.application.offer(offer, self.pool)?;
             Ok((span, Tag::Application(token)))

@@ -63,7 +63,7 @@ pub struct Args {
 }
 
 impl Args {
-    fn load(&self) -> Load {
+    fn load(&self, selftest: bool) -> Load {
         let (kind, size) = match self.kind {
             Kind::Put => (bench::Kind::Put, self.size),
             Kind::Get => (bench::Kind::Get, self.size),
@@ -77,6 +77,7 @@ impl Args {
             count: self.count,
             concurrency: self.concurrency,
             verify: self.verify,
+            selftest,
         }
     }
 }
@@ -107,8 +108,8 @@ fn summary(load: &Load, totals: &Progress) -> String {
     }
 }
 
-pub fn run(args: &Args, format: Format, backend: &mut dyn Backend) -> Result<()> {
-    let (load, mut totals) = (args.load(), Progress::default());
+pub fn run(args: &Args, selftest: bool, format: Format, backend: &mut dyn Backend) -> Result<()> {
+    let (load, mut totals) = (args.load(selftest), Progress::default());
     let bar = output::progress_bar(load.count, "{pos}/{len}, {msg}");
     let outcome = backend.call(&Request::Bench(load), &mut |report| {
         if let Report::Progress(progress) = report {

@@ -26,7 +26,10 @@ fn run(cli: &Cli) -> Result<()> {
         Command::Net(command) => net::run(command, cli, &mut backend()?),
         Command::Peer(peer::Command::Show) => peer::show(cli.format(), &mut backend()?),
         Command::Ping(args) => ping::run(args, cli.format(), &mut backend()?),
-        Command::Bench(args) => bench::run(args, cli.format(), &mut backend()?),
+        Command::Bench(args) => {
+            let selftest = cli.settings.settings().selftest;
+            bench::run(args, selftest, cli.format(), &mut backend()?)
+        }
     }
 }
 

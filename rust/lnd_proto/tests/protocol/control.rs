@@ -45,6 +45,7 @@ pub fn load(kind: Kind, size: u32, count: u64) -> Load {
         count,
         concurrency: 12,
         verify: true,
+        selftest: false,
     }
 }
 

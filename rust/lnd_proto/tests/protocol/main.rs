@@ -11,3 +11,4 @@ mod limits;
 mod malformed;
 mod rig;
 mod schedules;
+mod selftest;
