@@ -42,7 +42,7 @@ impl Caller {
     }
 
     fn end(mut self, next: Option<Nid>) {
-        self.report(&Report::End(Cursor { next }));
+        self.report(&Report::End(Cursor { next, gang: 0 }));
     }
 }
 
@@ -60,7 +60,7 @@ impl Family for Registry {
     fn is_public(command: u8) -> bool {
         matches!(
             Request::decode(command, &[]),
-            Some(Request::ShowNetworks(_) | Request::ShowPeers(_))
+            Some(Request::ShowNetworks(_) | Request::ShowPeers(_) | Request::ShowGangs(_))
         )
     }
 
@@ -85,6 +85,11 @@ impl Family for Registry {
             Some(Request::Bench(load)) => {
                 self.towards(load.nid, caller, |node, caller| node.bench(*load, caller));
             }
+            Some(Request::Stripes(stripes)) => {
+                let nid = stripes.nids.first().copied().unwrap_or_default();
+                self.towards(nid, caller, |node, caller| node.stripes(stripes, caller));
+            }
+            Some(Request::ShowGangs(cursor)) => self.show_gangs(namespace, cursor, caller),
         }
     }
 }
@@ -136,6 +141,25 @@ impl Registry {
             })
         });
         caller.end(next);
+    }
+
+    #[inline(never)]
+    fn show_gangs(&self, namespace: &Namespace, cursor: &Cursor, mut caller: Caller) {
+        let (first, mut room) = (cursor.next.unwrap_or_default(), 0..PEERS_PER_REQUEST);
+        let next = self.networks(namespace, first).find_map(|network| {
+            let next = Some(network.nid);
+            let start = if next == cursor.next { cursor.gang } else { 0 };
+            network.with_node(|node| {
+                for (gang, status) in node?.gangs(start) {
+                    if room.next().is_none() {
+                        return Some(Cursor { next, gang });
+                    }
+                    caller.report(&Report::Gang(status));
+                }
+                None
+            })
+        });
+        caller.report(&Report::End(next.unwrap_or_default()));
     }
 
     /// Runs `action` on the network that `nid` is on.

@@ -3,61 +3,19 @@
 //! The kernel's memory, clock and verbs, as the protocol wants them.
 
 use channel::{Buffer, Channel, Endpoint};
-use core::{
-    net::Ipv4Addr,
-    ops::{Deref, DerefMut},
-    time::Duration,
-};
+use core::{net::Ipv4Addr, time::Duration};
 use kernel::{
-    alloc::flags::__GFP_NOWARN,
     prelude::*,
     sync::Arc,
     time::{Instant, Monotonic},
 };
 use lnd_proto::{
-    fabric::{Fabric, Memory, Request, Vector},
+    fabric::{Fabric, Memory, Request},
     Error, Nid,
 };
 use support::flags::Flags;
 
-pub(crate) struct Table<T>(KVVec<T>);
-
-impl<T> Default for Table<T> {
-    fn default() -> Self {
-        Self(KVVec::new())
-    }
-}
-
-impl<T> Deref for Table<T> {
-    type Target = [T];
-
-    #[inline]
-    fn deref(&self) -> &[T] {
-        &self.0
-    }
-}
-
-impl<T> DerefMut for Table<T> {
-    #[inline]
-    fn deref_mut(&mut self) -> &mut [T] {
-        &mut self.0
-    }
-}
-
-impl<T> Vector<T> for Table<T> {
-    #[inline]
-    fn try_push(&mut self, item: T) -> Result<(), T> {
-        match self.0.reserve(1, GFP_KERNEL | __GFP_NOWARN) {
-            Ok(()) => self.0.push_within_capacity(item).map_err(|full| full.0),
-            Err(_) => Err(item),
-        }
-    }
-
-    #[inline]
-    fn pop(&mut self) -> Option<T> {
-        self.0.pop()
-    }
-}
+use crate::vector::Table;
 
 pub(crate) struct Verbs {
     endpoint: Endpoint,

@@ -17,6 +17,7 @@ mod commands;
 mod fabric;
 mod network;
 mod registry;
+mod vector;
 
 use registry::{Adapters, Registry};
 

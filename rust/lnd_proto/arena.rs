@@ -163,6 +163,11 @@ impl<M: Memory, T> Arena<M, T> {
         })
     }
 
+    pub(crate) fn entry_at(&self, index: usize) -> Option<(Key, &T)> {
+        let key = self.key_at(index)?;
+        Some((key, self.get(key)?))
+    }
+
     /// Frees the table, if it is empty.
     pub(crate) fn trim(&mut self) {
         if self.len == 0 {
@@ -190,6 +195,18 @@ impl<M: Memory, T> Arena<M, T> {
             None => queue.first = key.index,
         }
         queue.last = key.index;
+    }
+
+    pub(crate) fn push_front(&mut self, queue: &mut Queue, key: Key) {
+        let Some(slot) = self.slots.get_mut(key.index()) else {
+            return;
+        };
+        (slot.previous, slot.next) = (NIL, queue.first);
+        match self.slots.get_mut(queue.first as usize) {
+            Some(first) => first.previous = key.index,
+            None => queue.last = key.index,
+        }
+        queue.first = key.index;
     }
 
     /// Takes an entry out of the queue that it is in.

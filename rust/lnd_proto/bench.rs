@@ -232,6 +232,10 @@ impl Run {
         self.error.get_or_insert(error);
     }
 
+    pub(crate) fn error(&self) -> Option<Error> {
+        self.error
+    }
+
     pub(crate) fn progress(&self, now: Instant) -> Progress {
         Progress {
             nanoseconds: now.saturating_sub(self.began).as_nanos() as u64,

@@ -10,13 +10,13 @@ pub use attribute::{split as split_attribute, Field, Nids, Record, Text, Value};
 
 use attribute::{commands, records};
 
-use crate::{bench::Kind, Error, NetworkName, Nid};
+use crate::{bench::Kind, gang::Fault, Error, NetworkName, Nid};
 
 /// The name of the netlink family.
 pub const FAMILY: &core::ffi::CStr = c"lnd_rs";
 /// The most bytes of attributes in one message.
 pub const MAX_ATTRIBUTES: usize = 768;
-/// The most peers that one request lists, so that they fit a socket's buffer.
+/// The most peers or gangs that one request lists, so that they fit a socket's buffer.
 pub const PEERS_PER_REQUEST: usize = 32;
 
 /// An explanation.
@@ -43,6 +43,10 @@ commands! {
         5 Ping(Destination),
         /// Runs a load, reporting its progress.
         6 Bench(Load),
+        /// Runs one over several peers, as a gang.
+        7 Stripes(Stripes),
+        /// Lists some gangs, and says where to go on.
+        8 ShowGangs(Cursor),
     }
 }
 
@@ -61,6 +65,10 @@ commands! {
         68 Pong(Pong),
         /// How far a load has come. The last before the end has the totals.
         69 Progress(Progress),
+        /// How one peer's part of a striped load has ended.
+        70 Stripe(StripeResult),
+        /// A gang.
+        71 Gang(GangStatus),
     }
 }
 
@@ -101,10 +109,12 @@ records! {
         2 interface: Option<Text<16>>,
     }
 
-    /// A place in the list of peers.
+    /// A place in the list of peers or of gangs.
     Cursor {
-        /// The first that is yet to come, if any are.
+        /// The first peer that is yet to come, or the node whose gang is, if any are.
         1 next: Option<Nid>,
+        /// That gang's place in the node's table.
+        2 gang: u32,
     }
 
     /// A node.
@@ -131,6 +141,64 @@ records! {
         7 verify: bool,
         /// Whether each is a call of `lnet_selftest`. PUTs and GETs to Lustre always are.
         8 selftest: bool,
+    }
+
+    /// The same run to each of several peers.
+    Stripes {
+        /// The peers, which are on one network.
+        1 nids: Nids,
+        /// What to do.
+        2 kind: Kind,
+        /// The bytes in each transfer.
+        3 size: u32,
+        /// Where in a page they begin, on both sides.
+        4 offset: u32,
+        /// How many to do with each peer.
+        5 count: u64,
+        /// How many at once with each, or else as many as it has slots.
+        6 slots: Option<u16>,
+        /// Whether to check every byte.
+        7 verify: bool,
+        /// The higher goes first.
+        8 priority: u8,
+        /// Whether to form no gang, and have each peer served first come, first served.
+        9 fifo: bool,
+    }
+
+    /// How one peer's part of a striped load has ended.
+    StripeResult {
+        /// The peer.
+        1 nid: Nid,
+        /// Transfers that succeeded.
+        2 completed: u64,
+        /// Those that did not.
+        3 failed: u64,
+        /// Why it is not whole. That is `cancelled` if another stripe is to blame.
+        4 error: Option<Text<24>>,
+    }
+
+    /// A gang.
+    GangStatus {
+        /// Counts the gangs of its network.
+        1 id: u32,
+        /// `forming`, `idle`, `waiting`, `running`, `stalled` or `finishing`.
+        2 state: Text<16>,
+        /// The peer where it does not fit, or that it is stalled on.
+        3 waits_for: Option<Nid>,
+        /// The higher goes first.
+        4 priority: u8,
+        /// The peers of its members.
+        5 nids: Nids,
+        /// The slots that it has reserved, on all of them.
+        6 reserved: u32,
+        /// Its transfers that are under way.
+        7 in_flight: u32,
+        /// Those that have started.
+        8 sent: u64,
+        /// Those that have not.
+        9 unsent: u64,
+        /// How often another gang has displaced it.
+        10 preemptions: u64,
     }
 
     /// Why a request failed.
@@ -286,6 +354,12 @@ impl Failure {
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         Self::new(error.name(), error)
+    }
+}
+
+impl From<Fault> for Failure {
+    fn from(fault: Fault) -> Self {
+        Self::new(fault.error.name(), fault)
     }
 }
 

@@ -79,6 +79,9 @@ errors! {
             "the peer does not serve lnet_selftest: load that module there, or add its network with \
              --selftest";
         InSession = "in_session", "the peer is in a session of lst: end that, or wait until it expires";
+        NeverFits { wanted: u16, limit: u32 } = "never_fits",
+            "the gang wants {wanted} slots on a peer that has at most {limit}: ask for fewer, or raise \
+             peer_credits on both sides";
         Cancelled = "cancelled", "the operation was cancelled";
         ShutDown = "shut_down", "the network has been removed";
     }

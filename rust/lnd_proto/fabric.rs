@@ -24,6 +24,22 @@ pub trait Vector<T>: Default + DerefMut<Target = [T]> {
     fn pop(&mut self) -> Option<T>;
 }
 
+/// Puts `item` at `place`, or gives it back.
+pub(crate) fn try_insert<T>(vector: &mut impl Vector<T>, place: usize, item: T) -> Result<(), T> {
+    vector.try_push(item)?;
+    if let Some(rest @ [_, ..]) = vector.get_mut(place..) {
+        rest.rotate_right(1);
+    }
+    Ok(())
+}
+
+pub(crate) fn remove_at<T>(vector: &mut impl Vector<T>, place: usize) {
+    if let Some(rest @ [_, ..]) = vector.get_mut(place..) {
+        rest.rotate_left(1);
+        vector.pop();
+    }
+}
+
 /// An allocator.
 pub trait Memory {
     /// Holds the protocol's tables.

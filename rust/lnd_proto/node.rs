@@ -3,19 +3,24 @@
 //! A whole node: the transport, the services that peers can count on, and its clients' jobs.
 
 mod calls;
+mod gangs;
 mod jobs;
 mod services;
+mod stripes;
 
 use core::time::Duration;
 
+use gangs::Gangs;
 use jobs::Job;
 use services::Services;
+use stripes::Striped;
 
 use crate::{
     arena::{Arena, Key},
     bench,
     control::{Client, NetworkStatus, PeerStatus},
     fabric::{Fabric, Instant},
+    gang::{Fault, MemberId},
     pool::{Pool, Span},
     selftest::{client, server, Wire},
     transport::{Done, Offer, Operation, Receipt, Transport},
@@ -44,6 +49,11 @@ enum Tag {
     Callback(client::Step),
     /// A part of a peer's call.
     Serving(server::Step),
+    /// A gang's, with its owner's name for it.
+    Member {
+        member: MemberId,
+        token: u64,
+    },
     Application(u64),
 }
 
@@ -72,8 +82,22 @@ pub trait Application<F: Fabric> {
         Err(Error::NoMatch)
     }
 
-    /// Takes the end of such a request, or of an operation from [`Node::start`].
+    /// Takes the end of such a request, or of an operation of the application's.
     fn finished<C: Client>(&mut self, _: Done<F::Buffer, u64>, _: &mut Node<F, C>) {}
+
+    /// The transfer of that number for a member of a gang from [`Node::open_gang`], which can start
+    /// now, and a token for [`Self::finished`]. An error ends the gang.
+    fn next_transfer(
+        &mut self,
+        _gang: u64,
+        _member: usize,
+        _number: u64,
+    ) -> Result<(Operation, Span<F::Buffer>, u64), Error> {
+        Err(Error::Cancelled)
+    }
+
+    /// Takes the end of such a gang, which comes after that of all its transfers.
+    fn gang_ended<C: Client>(&mut self, _gang: u64, _: Result<(), Fault>, _: &mut Node<F, C>) {}
 }
 
 impl<F: Fabric> Application<F> for () {}
@@ -83,7 +107,9 @@ pub struct Node<F: Fabric, C> {
     served_pool: Pool<F>,
     own_pool: Pool<F>,
     transport: Transport<F, Tag>,
+    gangs: Gangs<F>,
     jobs: Arena<F, Job<C>>,
+    striped: Arena<F, Striped<F, C>>,
     progress_due: Option<Instant>,
     caller: client::Client<F>,
     server: Option<server::Server<F>>,
@@ -106,7 +132,9 @@ impl<F: Fabric, C: Client> Node<F, C> {
             served_pool: Pool::new(MAX_BUFFER_BYTES),
             own_pool: Pool::new(MAX_BUFFER_BYTES),
             transport: Transport::new(fabric, me, tunables),
+            gangs: Default::default(),
             jobs: Arena::default(),
+            striped: Arena::default(),
             progress_due: None,
             caller: client::Client::new(me.stamp),
             server: tunables.selftest.then(server::Server::new),
@@ -140,6 +168,9 @@ impl<F: Fabric, C: Client> Node<F, C> {
         self.deliver(application);
         let now = self.now();
         self.report_progress(now);
+        if !self.gangs.is_empty() {
+            self.run_gangs(now, application);
+        }
         self.transport.flush();
 
         if self.transport.has_done() {
@@ -148,44 +179,55 @@ impl<F: Fabric, C: Client> Node<F, C> {
         if self.transport.is_idle() {
             self.served_pool.trim();
             self.own_pool.trim();
+            self.gangs.trim();
         }
-        let alarms = [self.transport.alarm(), self.progress_due];
+        let alarms = [
+            self.transport.alarm(),
+            self.progress_due,
+            self.gangs.alarm(),
+        ];
         Some(alarms.into_iter().flatten().min()?.saturating_sub(now))
     }
 
     fn deliver(&mut self, application: &mut impl Application<F>) {
         while let Some(done) = self.transport.next_done() {
-            match done.tag {
-                Tag::Served { seed } => {
-                    if let (Some(receipt), Ok(len), Some(sink)) =
-                        (done.receipt, done.outcome, &done.span)
-                    {
-                        self.acknowledge(receipt, bench::right_bytes(sink, len, seed));
-                    }
-                    self.served_pool.give(done.span);
-                }
-                Tag::Job { job, number } => self.job_finished(job, number, done.outcome, done.span),
-                Tag::Call(step) | Tag::Callback(step) => {
-                    let pool = match done.tag {
-                        Tag::Call(_) => &mut self.own_pool,
-                        _ => &mut self.served_pool,
-                    };
-                    let done = retagged(done, step);
-                    let ended = self.caller.finished(&done);
-                    pool.give(done.span);
-                    ended.and_then(|ended| self.call_ended(ended));
-                }
-                Tag::Serving(step) => {
-                    let (transport, pool) = (&mut self.transport, &mut self.served_pool);
-                    match &mut self.server {
-                        Some(it) => {
-                            it.finished(retagged(done, step), &mut Wire { transport, pool })
-                        }
-                        None => pool.give(done.span),
-                    }
-                }
-                Tag::Application(token) => application.finished(retagged(done, token), self),
+            self.dispatch(done, application);
+        }
+    }
+
+    #[inline(always)]
+    fn dispatch(&mut self, done: Done<F::Buffer, Tag>, application: &mut impl Application<F>) {
+        match done.tag {
+            Tag::Member { member, token } => {
+                self.member_finished((member, token), done, application)
             }
+            Tag::Served { seed } => {
+                if let (Some(receipt), Ok(len), Some(sink)) =
+                    (done.receipt, done.outcome, &done.span)
+                {
+                    self.acknowledge(receipt, bench::right_bytes(sink, len, seed));
+                }
+                self.served_pool.give(done.span);
+            }
+            Tag::Job { job, number } => self.job_finished(job, number, done.outcome, done.span),
+            Tag::Call(step) | Tag::Callback(step) => {
+                let pool = match done.tag {
+                    Tag::Call(_) => &mut self.own_pool,
+                    _ => &mut self.served_pool,
+                };
+                let done = retagged(done, step);
+                let ended = self.caller.finished(&done);
+                pool.give(done.span);
+                ended.and_then(|ended| self.call_ended(ended));
+            }
+            Tag::Serving(step) => {
+                let (transport, pool) = (&mut self.transport, &mut self.served_pool);
+                match &mut self.server {
+                    Some(it) => it.finished(retagged(done, step), &mut Wire { transport, pool }),
+                    None => pool.give(done.span),
+                }
+            }
+            Tag::Application(token) => application.finished(retagged(done, token), self),
         }
     }
 
@@ -199,7 +241,12 @@ impl<F: Fabric, C: Client> Node<F, C> {
         token: u64,
     ) -> Option<Done<F::Buffer, u64>> {
         let tag = Tag::Application(token);
-        let refused = self.transport.start(peer, operation, span, tag)?;
+        let refused = gangs::start_lone(
+            (&mut self.gangs, &mut self.transport),
+            peer,
+            (operation, span),
+            tag,
+        )?;
         Some(retagged(refused, token))
     }
 
@@ -219,8 +266,11 @@ impl<F: Fabric, C: Client> Node<F, C> {
         self.each_run(|_, run| run.stop(Error::ShutDown));
         self.server = None;
         loop {
+            self.gangs.fail_all(Error::ShutDown);
+            self.run_gangs(self.now(), application);
             self.transport.shut_down();
-            if !self.expire_calls(self.now()) && !self.transport.has_done() {
+            if !self.expire_calls(self.now()) && !self.transport.has_done() && self.gangs.is_empty()
+            {
                 return;
             }
             self.deliver(application);

@@ -9,6 +9,7 @@ mod connection;
 mod handshake;
 mod peer;
 mod receive;
+mod slots;
 mod timers;
 mod transfer;
 mod transmit;
@@ -106,6 +107,19 @@ pub struct Done<B, T> {
     pub receipt: Option<Receipt>,
 }
 
+impl<B, T> Done<B, T> {
+    /// That of an operation which has not started.
+    pub(crate) fn refused(tag: T, peer: Nid, span: Span<B>, error: Error) -> Self {
+        Self {
+            tag,
+            peer,
+            outcome: Err(error),
+            span: Some(span),
+            receipt: None,
+        }
+    }
+}
+
 /// What every connection needs to know.
 struct Local {
     me: Incarnation,
@@ -127,6 +141,8 @@ pub struct Transport<F: Fabric, T> {
     alarm: Option<Instant>,
     /// Whether the alarm is at most a tick away.
     is_ticking: bool,
+    /// Whether a connection has come or gone.
+    has_changed: bool,
     refusals: u64,
 }
 
@@ -143,6 +159,7 @@ impl<F: Fabric, T> Transport<F, T> {
             busy: Queue::default(),
             alarm: None,
             is_ticking: false,
+            has_changed: false,
             refusals: 0,
         }
     }
@@ -196,15 +213,7 @@ impl<F: Fabric, T> Transport<F, T> {
         };
         let peer = match self.make_room(nid, size) {
             Ok(peer) => peer,
-            Err(error) => {
-                return Some(Done {
-                    tag,
-                    peer: nid,
-                    outcome: Err(error),
-                    span: Some(span),
-                    receipt: None,
-                })
-            }
+            Err(error) => return Some(Done::refused(tag, nid, span, error)),
         };
         let transfer = Transfer::new(header, Origin::Local(confirmation), Some((span, tag)));
         let key = self.books.open(self.peers.get_mut(peer)?, transfer).ok()?;
@@ -217,13 +226,18 @@ impl<F: Fabric, T> Transport<F, T> {
         if size > MAX_PAYLOAD {
             return Err(Error::TOO_LONG);
         }
+        let key = self.find_or_add_peer(nid)?;
+        let outgoing = self.peers.get(key).map_or(0, |peer| peer.outgoing);
+        self.books.make_room(outgoing).map(|()| key)
+    }
+
+    #[inline]
+    fn find_or_add_peer(&mut self, nid: Nid) -> Result<Key, Error> {
         if !nid.is_beside(self.local.me.nid) {
             return Err(Error::OtherNetwork);
         }
         self.keep_ticking();
-        let key = self.peers.find_or_add(nid, &self.local.tunables)?;
-        let outgoing = self.peers.get(key).map_or(0, |peer| peer.outgoing);
-        self.books.make_room(outgoing).map(|()| key)
+        self.peers.find_or_add(nid, &self.local.tunables)
     }
 
     /// Gives a new transfer to the peer's next connection, or has it wait for one.
@@ -235,6 +249,11 @@ impl<F: Fabric, T> Transport<F, T> {
             return Some(());
         }
         self.books.enter(&mut peer.waiting, key, Stage::Waiting);
+        self.dial_if_lost(peer_key)
+    }
+
+    fn dial_if_lost(&mut self, peer_key: Key) -> Option<()> {
+        let peer = self.peers.get_mut(peer_key)?;
         if peer.connections.is_empty() && peer.dials_due == 0 {
             peer.dials_due = self.local.tunables.conns_per_peer;
             self.dial(peer_key);

@@ -4,7 +4,7 @@
 
 use core::time::Duration;
 
-use super::{calls::Phase, Node, Tag};
+use super::{calls::Phase, gangs::start_lone, Node, Tag};
 use crate::{
     arena::Key,
     bench::{Kind, Run},
@@ -17,9 +17,9 @@ use crate::{
 };
 
 /// How many can be under way on a network.
-const MAX_JOBS: usize = 4096;
+pub(super) const MAX_JOBS: usize = 4096;
 /// This is also how soon a load notices that its client has gone.
-const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
+pub(super) const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 /// The number of the ping that every job starts with.
 const GREETING: u64 = u64::MAX;
 
@@ -70,10 +70,8 @@ impl<F: Fabric, C: Client> Node<F, C> {
         let work = Work::Greeting { began, load };
         if let Ok(job) = self.jobs.insert(Job { client, nid, work }) {
             let (get, number) = (Operation::Get { from: ping::MATCH }, GREETING);
-            if let Some(done) = self
-                .transport
-                .start(nid, get, sink, Tag::Job { job, number })
-            {
+            let way = (&mut self.gangs, &mut self.transport);
+            if let Some(done) = start_lone(way, nid, (get, sink), Tag::Job { job, number }) {
                 self.job_finished(job, number, done.outcome, done.span);
             }
         }
@@ -137,7 +135,8 @@ impl<F: Fabric, C: Client> Node<F, C> {
         };
         while let Some((number, operation, span)) = run.next(&mut self.own_pool) {
             let tag = Tag::Job { job, number };
-            if let Some(done) = self.transport.start(*nid, operation, span, tag) {
+            let way = (&mut self.gangs, &mut self.transport);
+            if let Some(done) = start_lone(way, *nid, (operation, span), tag) {
                 run.finished::<F::Buffer>(number, done.outcome.and(Err(Error::Cancelled)));
                 self.own_pool.give(done.span);
             }
@@ -168,7 +167,7 @@ impl<F: Fabric, C: Client> Node<F, C> {
             let job = self.jobs.key_at(index);
             job.and_then(|job| self.renew_session(job, now));
         }
-        let is_busy = self.expire_calls(now) || self.jobs.len() > 0;
+        let is_busy = self.expire_calls(now) | self.report_stripes(now) || self.jobs.len() > 0;
         self.progress_due = is_busy.then_some(now + PROGRESS_INTERVAL);
     }
 

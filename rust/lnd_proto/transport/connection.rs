@@ -293,6 +293,7 @@ impl<F: Fabric, T> Transport<F, T> {
         self.place(key, Place::Resting);
         let Connection { peer, phase, .. } = self.connections.remove(key)?;
         self.connections.trim();
+        self.has_changed = true;
         self.peers.get_mut(peer)?.remove_connection(key);
         self.keep_ticking();
         Some((peer, phase))

@@ -162,6 +162,7 @@ impl<F: Fabric, T> Transport<F, T> {
     /// Gives a new connection all that has been waiting for one.
     pub(super) fn open(&mut self, key: Key) -> Option<()> {
         self.connections.get_mut(key)?.phase = Phase::Open;
+        self.has_changed = true;
         let (mut line, _) = self.line(key)?;
         (line.peer.failures, line.peer.not_before) = Default::default();
         line.peer.counters.connects += 1;
@@ -218,7 +219,8 @@ impl<F: Fabric, T> Transport<F, T> {
             peer.back_off(self.fabric.now());
         }
         let has_given_way = reject.reason == Reason::RACE && !peer.connections.is_empty();
-        if !has_given_way && (!peer.waiting.is_empty() || peer.failures < IDLE_RETRIES) {
+        let is_worthwhile = is_lower || !peer.waiting.is_empty() || peer.failures < IDLE_RETRIES;
+        if !has_given_way && is_worthwhile {
             peer.dials_due = peer.dials_due.saturating_add(1);
         }
         if reject.stamp != 0 {
@@ -233,7 +235,7 @@ impl<F: Fabric, T> Transport<F, T> {
         let Some(peer) = self.peers.get_mut(key) else {
             return;
         };
-        peer.last_error = Some(error);
+        (peer.last_error, self.has_changed) = (Some(error), true);
         if !matches!(error, Error::Disconnected | Error::ShutDown) {
             self.fabric.complain(peer.nid, error);
         }

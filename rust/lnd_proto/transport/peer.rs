@@ -8,7 +8,8 @@ use super::connection::Connection;
 use crate::{
     arena::{Arena, Key, Queue},
     control::{Counters, PeerStatus, Text},
-    fabric::{Fabric, Instant, Vector},
+    directory::Directory,
+    fabric::{remove_at, Fabric, Instant},
     negotiation,
     tunables::Tunables,
     wire::Terms,
@@ -56,7 +57,7 @@ impl<F: Fabric> Peer<F> {
 
     pub(super) fn remove_connection(&mut self, key: Key) {
         if let Some(place) = self.connections.iter().position(|&it| it == key) {
-            remove(&mut self.connections, place);
+            remove_at(&mut self.connections, place);
         }
     }
 
@@ -101,68 +102,25 @@ impl<F: Fabric> Peer<F> {
     }
 }
 
-fn remove<T>(vector: &mut impl Vector<T>, place: usize) {
-    if let Some(rest @ [_, ..]) = vector.get_mut(place..) {
-        rest.rotate_left(1);
-        vector.pop();
-    }
-}
-
-pub(super) struct Peers<F: Fabric> {
-    table: Arena<F, Peer<F>>,
-    /// In order. No choice of NIDs can make a search slow.
-    directory: F::Vector<(Nid, Key)>,
-}
-
-impl<F: Fabric> Default for Peers<F> {
-    fn default() -> Self {
-        Self {
-            table: Arena::default(),
-            directory: Default::default(),
-        }
-    }
-}
-
-impl<F: Fabric> core::ops::Deref for Peers<F> {
-    type Target = Arena<F, Peer<F>>;
-
-    fn deref(&self) -> &Self::Target {
-        &self.table
-    }
-}
+pub(super) type Peers<F> = Directory<F, Peer<F>>;
 
 impl<F: Fabric> Peers<F> {
-    #[inline]
-    pub(super) fn get_mut(&mut self, key: Key) -> Option<&mut Peer<F>> {
-        self.table.get_mut(key)
-    }
-
     pub(super) fn at_mut(&mut self, index: usize) -> Option<&mut Peer<F>> {
-        self.get_mut(self.key_at(index)?)
-    }
-
-    #[inline]
-    fn place(&self, nid: Nid) -> usize {
-        self.directory.partition_point(|entry| entry.0 < nid)
-    }
-
-    #[inline]
-    pub(super) fn find(&self, nid: Nid) -> Option<Key> {
-        let &(found, key) = self.directory.get(self.place(nid))?;
-        (found == nid).then_some(key)
+        let key = self.key_at(index)?;
+        self.get_mut(key)
     }
 
     #[inline]
     pub(super) fn find_or_add(&mut self, nid: Nid, tunables: &Tunables) -> Result<Key, Error> {
-        self.find(nid).map_or_else(|| self.add(nid, tunables), Ok)
+        self.find(nid)
+            .map_or_else(|| self.add_peer(nid, tunables), Ok)
     }
 
-    fn add(&mut self, nid: Nid, tunables: &Tunables) -> Result<Key, Error> {
+    fn add_peer(&mut self, nid: Nid, tunables: &Tunables) -> Result<Key, Error> {
         if self.len() >= tunables.max_connections as usize {
             // One that is kept only to be shown gives way.
-            let mut keys = self.directory.iter().map(|entry| entry.1);
-            let unused = keys.find(|&key| self.get(key).is_some_and(Peer::is_unused));
-            self.remove(unused.ok_or(Error::TooManyPeers)?);
+            let unused = self.starting_at(Nid::default()).find(|it| it.is_unused());
+            self.forget(unused.ok_or(Error::TooManyPeers)?.nid);
         }
         let peer = Peer {
             nid,
@@ -182,28 +140,6 @@ impl<F: Fabric> Peers<F> {
             last_error: None,
             counters: Counters::default(),
         };
-        let place = self.place(nid);
-        let key = self.table.insert(peer).or(Err(Error::NoMemory))?;
-        if self.directory.try_push((nid, key)).is_err() {
-            self.table.remove(key);
-            return Err(Error::NoMemory);
-        }
-        if let Some(rest @ [_, ..]) = self.directory.get_mut(place..) {
-            rest.rotate_right(1);
-        }
-        Ok(key)
-    }
-
-    pub(super) fn remove(&mut self, key: Key) {
-        if let Some(peer) = self.table.remove(key) {
-            let place = self.place(peer.nid);
-            remove(&mut self.directory, place);
-            self.table.trim();
-        }
-    }
-
-    pub(super) fn starting_at(&self, first: Nid) -> impl Iterator<Item = &Peer<F>> {
-        let entries = self.directory.iter().skip(self.place(first));
-        entries.filter_map(|entry| self.get(entry.1))
+        self.add(nid, peer)
     }
 }

@@ -51,6 +51,7 @@ impl<F: Fabric, T> Transport<F, T> {
         for index in 0..self.peers.capacity() {
             self.check_peer(index, now);
         }
+        self.peers.trim();
         self.alarm = self.alarm.map(|alarm| alarm.max(now + SLACK));
     }
 
@@ -131,10 +132,10 @@ impl<F: Fabric, T> Transport<F, T> {
             self.dial(key);
             return Some(());
         }
-        let end = *peer.unused_since.get_or_insert(now) + LINGER;
+        let (nid, end) = (peer.nid, *peer.unused_since.get_or_insert(now) + LINGER);
         match now < end {
             true => self.wake_by(end),
-            false => self.peers.remove(key),
+            false => self.peers.forget(nid),
         }
         Some(())
     }

@@ -21,13 +21,25 @@ pub fn reports() -> Vec<Report> {
     let mut peer = cluster.peer(0, 1);
     (peer.last_error, peer.state) = (Some(Text::of(&long)), Text::of(&long));
     vec![
-        Report::End(Cursor { next: Some(nid(1)) }),
+        Report::End(Cursor {
+            next: Some(nid(1)),
+            gang: 1,
+        }),
         Report::Failure(Failure::new(&long, &long)),
         Report::Network(cluster.node(0).status()),
         Report::Peer(peer),
         Report::Pong(Pong {
             nids: (0..40).map(nid).collect(),
             ..Pong::default()
+        }),
+        Report::Gang(GangStatus {
+            nids: (0..40).map(nid).collect(),
+            waits_for: Some(nid(1)),
+            ..GangStatus::default()
+        }),
+        Report::Stripe(StripeResult {
+            error: Some(Text::of(&long)),
+            ..StripeResult::default()
         }),
         Report::Progress(Progress {
             bytes: u64::MAX,
@@ -75,6 +87,7 @@ fn records_fit_and_come_back_the_same() {
     };
     for request in [
         Request::AddNetwork(network),
+        Request::Stripes(crate::gangs::stripes(&Vec::from_iter(0..32), 1)),
         Request::Bench(load(Kind::Get, 1, 2)),
     ] {
         let (command, bytes) = encoded(request.parts());

@@ -116,8 +116,10 @@ fn all_succeeds_without_a_timer_and_no_credit_is_lost() {
     for_seeds(100, |random| {
         let size = 2 + random.below(3);
         let mut cluster = any_cluster(random, size);
+        let declined = cluster.start_at(0, nid(1), VERBS[1], 5000, (STORE + 1, 0));
         let started = traffic(&mut cluster, |_| ());
         cluster.settle();
+        assert_eq!(cluster.outcome(declined), Some(Ok(0)));
         for &(token, size) in &started {
             assert_eq!(cluster.outcome(token), Some(Ok(size)));
         }

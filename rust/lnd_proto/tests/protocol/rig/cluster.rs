@@ -14,6 +14,7 @@ use std::{
 use lnd_proto::{
     control::{Client, PeerStatus, Report, Settings},
     fabric::Instant,
+    gang::Fault,
     node::{Application, Node},
     pattern,
     pool::{Pool, Span},
@@ -99,6 +100,9 @@ pub struct Ledger {
     /// The requests of peers: their seed, and whether they are PUTs.
     pub serving: BTreeMap<u64, (u64, bool)>,
     pub served: Vec<(u64, Result<u32, Error>)>,
+    /// Its gangs, by their token, and what they do.
+    pub gangs: BTreeMap<u64, Verb>,
+    pub ended_gangs: BTreeMap<u64, Result<(), Fault>>,
     offers: u64,
 }
 
@@ -110,6 +114,36 @@ fn check(done: &Done<Vec<u8>, u64>, seed: u64) {
 }
 
 impl Ledger {
+    /// An operation that it expects to end, whose token is its match bits.
+    fn prepare(
+        &mut self,
+        verb: Verb,
+        at: Match,
+        start: u32,
+        size: u32,
+    ) -> (Operation, Span<Vec<u8>>) {
+        assert_eq!(self.pending.insert(at.bits, verb), None);
+        let mut span = Span::new(vec![0; (start + size) as usize], start, size).unwrap();
+        let Verb::Put(confirmation) = verb else {
+            return (Operation::Get { from: at }, span);
+        };
+        pattern::fill(span.bytes_mut(), at.bits);
+        let (to, data) = (at, !at.bits);
+        (
+            Operation::Put {
+                to,
+                data,
+                confirmation,
+            },
+            span,
+        )
+    }
+
+    /// Whether none of its own operations and gangs is under way.
+    fn is_done(&self) -> bool {
+        self.pending.is_empty() && self.gangs.is_empty()
+    }
+
     pub fn record(&mut self, done: Done<Vec<u8>, u64>) {
         let verb = self.pending.remove(&done.tag).expect("a second end");
         assert!(done.span.is_some());
@@ -148,6 +182,33 @@ impl Application<Port> for Ledger {
         self.serving
             .insert(token, (bits, offer.put_data == Some(!bits)));
         Ok((span, token))
+    }
+
+    fn next_transfer(
+        &mut self,
+        gang: u64,
+        member: usize,
+        number: u64,
+    ) -> Result<(Operation, Span<Vec<u8>>, u64), Error> {
+        let bits = ((gang + 1) << 40) | ((member as u64) << 32) | number;
+        let at = Match {
+            portal: STORE,
+            bits,
+            offset: 0,
+        };
+        let (operation, span) = self.prepare(self.gangs[&gang], at, 0, 5000);
+        Ok((operation, span, bits))
+    }
+
+    fn gang_ended<C: Client>(
+        &mut self,
+        gang: u64,
+        outcome: Result<(), Fault>,
+        _: &mut Node<Port, C>,
+    ) {
+        self.gangs.remove(&gang).expect("a second end");
+        assert!(self.pending.keys().all(|bits| bits >> 40 != gang + 1));
+        self.ended_gangs.insert(gang, outcome);
     }
 
     fn finished<C: Client>(&mut self, done: Done<Vec<u8>, u64>, node: &mut Node<Port, C>) {
@@ -201,7 +262,7 @@ impl Member {
 
     fn shut_down(&mut self) {
         self.node.shut_down(&mut self.ledger);
-        assert!(self.ledger.pending.is_empty() && self.ledger.serving.is_empty());
+        assert!(self.ledger.is_done() && self.ledger.serving.is_empty());
     }
 }
 
@@ -257,41 +318,16 @@ impl Cluster {
         peers.find(|it| it.nid == nid(peer)).unwrap_or_default()
     }
 
-    /// An operation that member `from` expects to end, and its token.
-    pub fn prepare(
-        &mut self,
-        from: usize,
-        verb: Verb,
-        size: u32,
-        (portal, offset): (u32, u32),
-    ) -> (Operation, Span<Vec<u8>>, u64) {
-        self.operations += 1;
-        let bits = self.operations;
-        let start = self.random.pick(&[0, 1, 2048, 4095]);
-        let mut span = Span::new(vec![0; (start + size) as usize], start, size).unwrap();
-        let at = Match {
-            portal,
-            bits,
-            offset,
-        };
-        let operation = match verb {
-            Verb::Get => Operation::Get { from: at },
-            Verb::Put(confirmation) => {
-                pattern::fill(span.bytes_mut(), bits);
-                Operation::Put {
-                    to: at,
-                    data: !bits,
-                    confirmation,
-                }
-            }
-        };
-        self.members[from].ledger.pending.insert(bits, verb);
-        (operation, span, bits)
-    }
-
     /// Starts an operation at a portal and offset, and returns its token.
     pub fn start_at(&mut self, from: usize, to: Nid, verb: Verb, size: u32, at: (u32, u32)) -> u64 {
-        let (operation, span, token) = self.prepare(from, verb, size, at);
+        self.operations += 1;
+        let (token, start) = (self.operations, self.random.pick(&[0, 1, 2048, 4095]));
+        let at = Match {
+            portal: at.0,
+            bits: token,
+            offset: at.1,
+        };
+        let (operation, span) = self.members[from].ledger.prepare(verb, at, start, size);
         if let Some(done) = self.node(from).start(to, operation, span, token) {
             self.members[from].ledger.record(done);
         }
@@ -386,7 +422,7 @@ impl Cluster {
 
     /// Waits for every operation.
     pub fn drain(&mut self) {
-        self.run_until(|it| it.members.iter().all(|it| it.ledger.pending.is_empty()));
+        self.run_until(|it| it.members.iter().all(|it| it.ledger.is_done()));
         self.settle();
     }
 
