@@ -12,7 +12,10 @@ use lnd_proto::{
 
 use crate::vector::Table;
 
-const SLOTS: Slots = Slots { open: 4, at_most: 4 };
+const SLOTS: Slots = Slots {
+    open: 4,
+    at_most: 4,
+};
 
 struct Heap;
 
@@ -36,8 +39,14 @@ struct Client {
 
 impl Client {
     fn start(&mut self, priority: u8, slots: u16, members: &[(Nid, u64)]) -> Result<GangId, Error> {
-        let plan = Plan { priority, slots: Some(slots), transfer_size: 4096 };
-        let gang = self.scheduler.open((plan, Kind::Planned), members, |_| Ok(SLOTS), ());
+        let plan = Plan {
+            priority,
+            slots: Some(slots),
+            transfer_size: 4096,
+        };
+        let gang = self
+            .scheduler
+            .open((plan, Kind::Planned), members, |_| Ok(SLOTS), ());
         let gang = gang.map_err(|it| it.0.error)?;
         for member in 0..members.len() {
             self.scheduler.drive(gang, member, u64::MAX);
@@ -95,8 +104,14 @@ mod tests {
         client.start(2, 3, &[(A, 100)]).unwrap();
         let wide = client.start(1, 2, &[(B, 100), (A, 100)]).unwrap();
         let narrow = client.start(0, 4, &[(B, 100)]).unwrap();
-        assert_eq!((client.progress(wide), client.progress(narrow)), ((0, 0), (4, 4)));
-        let never = Error::NeverFits { wanted: 5, limit: 4 };
+        assert_eq!(
+            (client.progress(wide), client.progress(narrow)),
+            ((0, 0), (4, 4))
+        );
+        let never = Error::NeverFits {
+            wanted: 5,
+            limit: 4,
+        };
         assert_eq!(client.start(0, 5, &[(A, 1)]), Err(never));
     }
 
@@ -105,10 +120,14 @@ mod tests {
         let mut client = Client::default();
         for (round, (one, other)) in (0..60).zip([(A, B), (B, C), (C, A)].into_iter().cycle()) {
             let members = [(one, 1 + round % 7), (other, 1 + round % 11)];
-            client.start(round as u8 % 2, 1 + round as u16 % 4, &members).unwrap();
+            client
+                .start(round as u8 % 2, 1 + round as u16 % 4, &members)
+                .unwrap();
         }
         while client.complete(None, Ok(())) {
-            assert!([A, B, C].into_iter().all(|it| client.are_slots_counted_once(it)));
+            assert!([A, B, C]
+                .into_iter()
+                .all(|it| client.are_slots_counted_once(it)));
         }
         assert_eq!((client.successes, client.scheduler.is_empty()), (60, true));
     }

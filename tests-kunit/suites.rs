@@ -15,6 +15,8 @@ mod port_list;
 mod table;
 #[path = "../rust/ipoib/tunables.rs"]
 mod tunables;
+#[path = "../rust/lnd/vector.rs"]
+mod vector;
 #[path = "../rust/ipoib/moderation/window.rs"]
 mod window;
 #[allow(dead_code)]
@@ -23,6 +25,7 @@ mod wire;
 
 mod address_tests;
 mod checksum_tests;
+mod gang_tests;
 mod lnd_tests;
 mod moderation_tests;
 mod ring_tests;
