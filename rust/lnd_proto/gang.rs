@@ -173,6 +173,7 @@ pub struct Scheduler<M: Memory, T> {
     lanes: Lanes<M>,
     slices: Slices<M>,
     ended: Queue,
+    finishes: u32,
     examined: u64,
 }
 
@@ -184,6 +185,7 @@ impl<M: Memory, T> Default for Scheduler<M, T> {
             lanes: Lanes::default(),
             slices: Slices::default(),
             ended: Queue::default(),
+            finishes: 0,
             examined: 0,
         }
     }
@@ -416,7 +418,10 @@ impl<M: Memory, T> Scheduler<M, T> {
             Ok(()) => None,
         };
         self.wake(lane_key);
-        self.lanes.resume_one();
+        self.finishes = self.finishes.wrapping_add(1);
+        if self.finishes % placement::TRANSFERS_PER_LOOK == 0 {
+            self.lanes.resume_one();
+        }
         self.lanes.attend(lane_key, Attention::Sending)
     }
 

@@ -18,6 +18,8 @@ use crate::{
 
 /// How many gangs that do not fit are skipped at a time. This bounds the cost of a decision.
 pub const LOOKS: usize = 8;
+/// How often a look that was cut short goes on, besides when slots come free.
+pub(super) const TRANSFERS_PER_LOOK: u32 = 64;
 
 impl Member {
     fn wanted<M: Memory, T>(gang: &Gang<T>, lane: &Lane<M>) -> u32 {

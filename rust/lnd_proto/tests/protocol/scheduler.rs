@@ -387,6 +387,22 @@ fn a_gang_that_does_not_fit_is_skipped() {
 }
 
 #[test]
+fn a_gang_that_fits_is_found_behind_many_that_do_not() {
+    let mut model = Model::new(&[2, 2]);
+    model.start(plan(3, None), &[0], 4);
+    model.start(plan(3, None), &[1], 10_000);
+    for _ in 0..5 * LOOKS {
+        model.start(plan(2, None), &[0, 1], 10);
+    }
+    let narrow = model.start(plan(1, None), &[0], 10_000);
+    for _ in 0..400 {
+        model.complete(0, Ok(()));
+        model.turn();
+    }
+    assert_eq!(model.state(narrow), "running");
+}
+
+#[test]
 fn preemption_takes_no_more_gangs_than_it_needs_and_no_posted_send() {
     let mut model = Model::new(&[6, 6]);
     let gangs = [3, 1, 2].map(|priority| model.start(plan(priority, Some(2)), &[0, 1], 100));
