@@ -4,7 +4,7 @@
 
 use clap::{error::ErrorKind, CommandFactory, Parser, Subcommand};
 
-use crate::{bench, net, output::Format, peer, ping, settings};
+use crate::{bench, net, output::Format, peer, ping, replay, settings};
 
 /// Controls lnd_rs, which speaks Lustre's o2iblnd protocol
 #[derive(Parser)]
@@ -39,6 +39,8 @@ pub enum Command {
     Ping(ping::Args),
     /// Measure transfers or round trips to a node
     Bench(bench::Args),
+    /// Start striped loads at the times that a file gives, and measure how long they take
+    Replay(replay::Args),
 }
 
 impl Cli {

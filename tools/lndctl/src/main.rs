@@ -11,6 +11,7 @@ mod output;
 mod peer;
 mod ping;
 mod quantity;
+mod replay;
 mod settings;
 
 use std::{io, process::ExitCode};
@@ -26,6 +27,7 @@ fn run(cli: &Cli) -> Result<()> {
         Command::Net(command) => net::run(command, cli, &mut backend()?),
         Command::Peer(peer::Command::Show) => peer::show(cli.format(), &mut backend()?),
         Command::Ping(args) => ping::run(args, cli.format(), &mut backend()?),
+        Command::Replay(args) => replay::run(args, cli.format(), &mut backend()?),
         Command::Bench(args) => {
             let selftest = cli.settings.settings().selftest;
             bench::run(args, selftest, cli.format(), &mut backend()?)
