@@ -11,7 +11,7 @@ from pathlib import Path
 
 from vm import CHECKOUT, VmError, build_image
 
-from . import ipoib, lnd
+from . import gang, ipoib, lnd
 from .chart import draw
 from .profile import profile
 from .results import DRIVERS, OURS, BenchError, Result, Run
@@ -20,8 +20,8 @@ from .runner import visit
 from .stage import Comparison, Stage
 from .tables import number, report
 
-COMPARISONS = {"lnd": lnd.ROWS}
-PAGES = {"ipoib": "performance.md", "lnd": "lnd-performance.md"}
+COMPARISONS = {"gang": gang.ROWS, "lnd": lnd.ROWS}
+PAGES = {"ipoib": "performance.md", "lnd": "lnd-performance.md", "gang": "gangs.md"}
 
 
 def parse_arguments() -> argparse.Namespace:
