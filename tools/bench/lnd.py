@@ -27,24 +27,27 @@ def _count_for(size: int) -> int:
 
 
 def perftest(stage: Stage, program: str, size: int) -> float:
-    """Instructions for each message, at its defaults. It sleeps on events where it can, since
-    polling takes the only CPU from soft-RoCE."""
+    """Instructions for each message, at its defaults. On one CPU its polling competes with
+    soft-RoCE, so it sleeps on events where it can, and gets the better of two priorities."""
     with stage.lnds() as (near, far, *_):
 
-        def command(end: Lnd) -> str:
-            return end.node.inside(
+        def command(end: Lnd, niceness: int) -> str:
+            return f"nice -n {niceness} " + end.node.inside(
                 f"{program} --ib-dev {rdma_device(end.node)} --gid-index {IPV4_GID_INDEX} "
                 f"--size {size} --iters {max(_count_for(size), 128)} --noPeak --CPU-freq "
                 f"--out_json --out_json_file /tmp/{end.node.name}.json "
                 + ("--events" if program == "ib_send_bw" else "")
             )
 
-        server = far.guest.start(command(far))
-        eventually(lambda: far.node.run("ss -H --tcp --listening"))
-        near.guest.run(f"nice -n 19 {command(near)} {far.address}")
-        server.output()
-        results = json.loads(near.guest.run(f"cat /tmp/{near.node.name}.json"))["results"]
-    return float(size / (results["BW_average"] * MIB) * 1e9)
+        def rate(niceness: int) -> float:
+            server = far.guest.start(command(far, niceness))
+            eventually(lambda: far.node.run("ss -H --tcp --listening"))
+            near.guest.run(f"{command(near, niceness)} {far.address}")
+            server.output()
+            results = json.loads(near.guest.run(f"cat /tmp/{near.node.name}.json"))["results"]
+            return float(results["BW_average"] * MIB / size)
+
+        return 1e9 / max(rate(0), rate(19))
 
 
 def operation(stage: Stage, kind: str, size: int, concurrency: int = 8) -> Reading:
