@@ -48,7 +48,12 @@ impl Region {
     }
 
     /// Either stages all of its requests, or none.
-    fn register(&mut self, mapping: &mut Mapping, role: Role, chain: &mut Chain) -> Result<Target> {
+    fn register(
+        &mut self,
+        (mapping, role): (&mut Mapping, Role),
+        needs_fence: bool,
+        chain: &mut Chain,
+    ) -> Result<Target> {
         let old_key = self.key()?;
         if !chain.has_room(2) {
             return Err(ENOSPC);
@@ -56,7 +61,7 @@ impl Region {
         // SAFETY: It has a key, so it is valid. It is idle, so the chain has passed its last use.
         unsafe { mapping.assign(self.raw) }?;
         // A source is invalidated only now, since until its writes are done that could overtake them.
-        if self.is_registered {
+        if self.is_registered || needs_fence {
             self.invalidate(chain)?;
         }
         let access = match role {
@@ -137,9 +142,10 @@ impl Regions {
             Role::Sink => sys::DMA_FROM_DEVICE,
         };
         let mut mapping = Mapping::new(self.domain.device(), buffer, range, direction)?;
+        let needs_fence = self.domain.device().repeats_registrations();
         let registered = self.spare().and_then(|index| {
             let region = self.all.get_mut(index).ok_or(EINVAL)?;
-            let target = region.register(&mut mapping, role, chain)?;
+            let target = region.register((&mut mapping, role), needs_fence, chain)?;
             Ok((region, Loan(index), target))
         });
         match registered {

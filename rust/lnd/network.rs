@@ -92,7 +92,7 @@ impl Running {
         let device = endpoint.device().clone();
         let me = Incarnation {
             nid: new.nid,
-            stamp: support::random_u64().max(1),
+            stamp: support::micros_since_epoch().max(1),
         };
         let node = KBox::new(
             Node::new(Verbs::new(endpoint, flags), me, tunables),

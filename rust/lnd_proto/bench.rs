@@ -61,10 +61,10 @@ fn source<M: Memory>(pool: &mut Pool<M>, at: Match, len: u32) -> Result<Span<M::
 }
 
 /// How many of the `len` bytes that came into `sink` are right.
-pub(crate) fn right_bytes<B: DerefMut<Target = [u8]>>(sink: &Span<B>, len: u32, seed: u64) -> u32 {
+pub(crate) fn right_bytes(sink: &[u8], len: u32, seed: u64) -> u32 {
     match seed {
         0 => len,
-        _ => pattern::matching(sink.bytes(), seed).min(len),
+        _ => pattern::matching(sink, seed).min(len),
     }
 }
 
@@ -221,7 +221,7 @@ impl Run {
             Kind::Put if verify => len,
             _ if len < size => return Err(Error::Short { bytes: len }),
             Kind::Put => len,
-            Kind::Get => right_bytes(span, len, self.place(number).bits),
+            Kind::Get => right_bytes(span.bytes(), len, self.place(number).bits),
         };
         (right == size)
             .then_some(size)

@@ -205,7 +205,7 @@ impl<F: Fabric, C: Client> Node<F, C> {
                 if let (Some(receipt), Ok(len), Some(sink)) =
                     (done.receipt, done.outcome, &done.span)
                 {
-                    self.acknowledge(receipt, bench::right_bytes(sink, len, seed));
+                    self.acknowledge(receipt, bench::right_bytes(sink.bytes(), len, seed));
                 }
                 self.served_pool.give(done.span);
             }

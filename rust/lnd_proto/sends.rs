@@ -3,7 +3,7 @@
 //! The send queue of a connection: its limits, and which requests are signaled.
 //!
 //! Requests are staged, then posted as one chain. Only the last of a chain is ever forced to
-//! signal: when somebody awaits any of them, or when the chain has used up a limit. Other sends may
+//! signal: when somebody awaits any of them, or when the chain has used up a limit or half of `concurrent_sends`. Other sends may
 //! stay unsignaled for good, since they hold nothing but a copy of their message.
 
 use sendring::{power_of_two_within, Position, Rate, Ring, Signal, Urgency};
@@ -14,7 +14,7 @@ use crate::credits::NOOPS;
 const STEP: u32 = 3;
 const MIN_REQUESTS: u32 = 32;
 const MAX_REQUESTS: u32 = 2048;
-const MAX_RATE: u32 = 16;
+const RATE: i64 = 16;
 
 /// The slots of the send queue for that many messages, each with a registration and a write.
 /// Longer transfers go in instalments.
@@ -36,11 +36,8 @@ pub(crate) struct Sends {
 impl Sends {
     pub(crate) fn new(concurrent_sends: u16) -> Option<Self> {
         let size = requests(concurrent_sends);
-        // A completion is on its way before the limit is reached, so that a stream never pauses.
-        let half = (u32::from(concurrent_sends) / 2).clamp(1, MAX_RATE);
-        let rate = Rate::new(1 << half.checked_ilog2()?, size);
         Some(Self {
-            ring: Ring::new(size, rate, 0)?,
+            ring: Ring::new(size, Rate::new(RATE, size), 0)?,
             limit: concurrent_sends,
             messages: 0,
             is_message: Default::default(),
@@ -107,7 +104,11 @@ impl Sends {
     #[inline]
     pub(crate) fn post(&mut self, end: Position) -> Signal {
         let is_last = self.ring.head().wrapping_add(1) == end;
-        let is_prompt = is_last && (core::mem::take(&mut self.is_awaited) || !self.takes_noop(end));
+        // A completion is on its way before the limit is reached, so that a stream never pauses.
+        let is_prompt = is_last
+            && (core::mem::take(&mut self.is_awaited)
+                || self.ring.gap() + 1 >= u32::from(self.limit / 2)
+                || !self.takes_noop(end));
         let urgency = if is_prompt {
             Urgency::Prompt
         } else {

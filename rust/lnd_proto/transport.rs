@@ -83,6 +83,10 @@ pub trait Portals<B, T> {
     /// The sink of a PUT or the source of a GET, and a tag for its [`Done`]. The shorter of the
     /// offer and the span is transferred. [`Error::NoMatch`] says that nothing is there.
     fn offer(&mut self, offer: &Offer) -> Result<(Span<B>, T), Error>;
+
+    /// Deals with a small PUT where it has arrived, and returns the bytes accepted. That needs no
+    /// span and makes no [`Done`]. With `None` the PUT is offered as any other.
+    fn consume(&mut self, at: Match, payload: &[u8]) -> Option<u32>;
 }
 
 /// A peer's wish to hear how much of its PUT was accepted.
@@ -263,20 +267,14 @@ impl<F: Fabric, T> Transport<F, T> {
 
     /// Tells the sender of a PUT how many bytes were accepted, if its connection is still there.
     pub fn acknowledge(&mut self, Receipt { connection, put }: Receipt, accepted: u32) {
-        let (Action::Put { to, .. }, Some((mut line, _))) = (put.action, self.line(connection))
-        else {
+        let Some((mut line, _)) = self.line(connection) else {
             return;
         };
-        let bits = to.bits;
-        let header = put.answer(Action::Ack { bits, accepted }, 0);
-        match line.open_for_peer(header, None) {
-            Ok(key) => {
-                line.submit(key);
-                self.place(connection, Place::Busy);
-                self.keep_ticking();
-            }
+        match line.acknowledge(&put, accepted) {
+            Ok(()) => self.place(connection, Place::Busy),
             Err(error) => self.close(connection, error),
         }
+        self.keep_ticking();
     }
 
     /// Takes in what has happened, and what is due.

@@ -84,6 +84,12 @@ impl Device {
         self.driver() != sys::RDMA_DRIVER_IRDMA
     }
 
+    /// Whether a retransmission repeats the registrations behind it, which then fail. Soft-RoCE
+    /// does that, except past an invalidation.
+    pub fn repeats_registrations(&self) -> bool {
+        self.driver() == sys::RDMA_DRIVER_RXE
+    }
+
     /// The device that does its DMA. A software adapter has none, and uses CPU addresses.
     #[inline]
     pub(crate) fn dma_device(&self) -> Option<&kernel::device::Device> {

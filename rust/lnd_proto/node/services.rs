@@ -10,6 +10,7 @@ use crate::{
     pool::{Pool, Span},
     selftest::{client::Client, server::Server},
     transport::{Offer, Portals},
+    wire::Match,
     Error, Nid,
 };
 
@@ -24,6 +25,12 @@ pub(super) struct Services<'a, F: Fabric, A> {
 impl<F: Fabric, A: Application<F>> Portals<F::Buffer, Tag> for Services<'_, F, A> {
     fn admits(&mut self, peer: Nid) -> bool {
         self.application.admits(peer)
+    }
+
+    #[inline]
+    fn consume(&mut self, at: Match, payload: &[u8]) -> Option<u32> {
+        (at.portal == bench::PORTAL)
+            .then(|| bench::right_bytes(payload, payload.len() as u32, at.bits))
     }
 
     #[inline]

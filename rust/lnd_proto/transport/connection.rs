@@ -14,7 +14,7 @@ use crate::{
     pool::Span,
     sends::Sends,
     tunables::Tunables,
-    wire::{Handle, Header, Terms},
+    wire::{Action, Handle, Header, Terms},
     Error,
 };
 
@@ -179,6 +179,16 @@ impl<F: Fabric, T> Line<'_, F, T> {
         let mut transfer = Transfer::new(header, Origin::Remote(charge.unwrap_or(0)), owned);
         transfer.connection = Some(self.key);
         self.books.open(self.peer, transfer)
+    }
+
+    /// Queues the ACK of a peer's `put`.
+    pub(super) fn acknowledge(&mut self, put: &Header, accepted: u32) -> Result<(), Error> {
+        if let Action::Put { to, .. } = put.action {
+            let bits = to.bits;
+            let key = self.open_for_peer(put.answer(Action::Ack { bits, accepted }, 0), None)?;
+            self.submit(key);
+        }
+        Ok(())
     }
 
     /// Ends a transfer that the link is done with, unless LNet has yet to answer it.

@@ -11,7 +11,9 @@ use crate::{
     arena::Key,
     fabric::{Completion, Fabric, Link},
     pool::Span,
-    wire::{Action, Body, Descriptor, Ending, Header, Incarnation, Match, Message, MAX_PAYLOAD},
+    wire::{
+        Action, Body, Descriptor, Ending, Handle, Header, Incarnation, Match, Message, MAX_PAYLOAD,
+    },
     Error, Violation,
 };
 
@@ -222,7 +224,15 @@ impl<F: Fabric, T> Line<'_, F, T> {
         self.peer.counters.bytes_received += payload.len() as u64;
         match header.action {
             Action::Put { to, data } => {
-                if let Ok(sink) = self.offer(&header, (Some(data), to, header.length), portals)? {
+                let consumed = self.is_ours(&header)?.then(|| portals.consume(to, payload));
+                if let Some(accepted) = consumed.flatten() {
+                    if header.handle != Handle::NONE {
+                        self.books.make_room(self.peer.incoming)?;
+                        self.acknowledge(&header, accepted)?;
+                    }
+                } else if let Ok(sink) =
+                    self.offer(&header, (Some(data), to, header.length), portals)?
+                {
                     let key = self.open_for_peer(header, Some(sink))?;
                     self.books.transfers.get_mut(key).map(|it| it.fill(payload));
                     self.enter(key, Stage::Done);
