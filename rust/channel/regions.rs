@@ -118,8 +118,8 @@ impl Regions {
         self.idle.reserve(index + 1, GFP_KERNEL)?;
         let (domain, pages) = (self.domain.as_raw(), MAX_FRAGMENTS.into());
         // SAFETY: The domain is valid, and outlives the region.
-        let raw =
-            from_err_ptr(unsafe { sys::ib_alloc_mr(domain, sys::IB_MR_TYPE_MEM_REG, pages) })?;
+        let raw = unsafe { sys::ib_alloc_mr(domain, sys::IB_MR_TYPE_MEM_REG, pages) };
+        let raw = from_err_ptr(raw)?;
         self.all.push_within_capacity(Region {
             raw,
             is_registered: false,
