@@ -42,6 +42,8 @@ errors! {
     /// Why an operation or a connection failed.
     Error {
         NoMemory = "no_memory", "out of memory";
+        LockedMemory { kib: u32 } = "locked_memory",
+            "the limit of {kib} KiB of locked memory has been reached: raise it with ulimit -l";
         TooLong { limit: u32 } = "too_long", "a transfer carries at most {limit} bytes";
         Invalid { what: &'static str } = "invalid", "{what}";
         OtherNetwork = "other_network", "that NID is on another network";

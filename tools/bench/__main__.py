@@ -11,7 +11,7 @@ from pathlib import Path
 
 from vm import CHECKOUT, VmError, build_image
 
-from . import gang, ipoib, lnd
+from . import gang, ipoib, lnd, user
 from .chart import draw
 from .profile import profile
 from .results import DRIVERS, OURS, BenchError, Result, Run
@@ -20,7 +20,7 @@ from .runner import visit
 from .stage import Comparison, Stage
 from .tables import number, report
 
-COMPARISONS = {"gang": gang.ROWS, "lnd": lnd.ROWS}
+COMPARISONS = {"gang": gang.ROWS, "lnd": lnd.ROWS + user.ROWS}
 PAGES = {"ipoib": "performance.md", "lnd": "lnd-performance.md", "gang": "gangs.md"}
 
 

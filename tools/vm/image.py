@@ -106,7 +106,8 @@ def _add_modules(image: Image) -> None:
 
 def _add_programs(image: Image) -> None:
     (image.directory / "bin").mkdir()
-    messages = _quietly("cargo", "build", "--release", "--message-format=json-render-diagnostics")
+    build = ("cargo", "build", "--release", "--bins", "--examples")
+    messages = _quietly(*build, "--message-format=json-render-diagnostics")
     for message in messages.splitlines():
         if program := json.loads(message).get("executable"):
             shutil.copy(program, image.directory / "bin")

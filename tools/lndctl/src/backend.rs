@@ -15,6 +15,11 @@ pub trait Backend {
     /// Waits for the next report, unless the deadline comes first.
     fn next_report(&mut self, deadline: Option<Instant>) -> Result<Option<(u32, Report)>>;
 
+    /// What the node has asked of its device, if it counts that.
+    fn verbs(&self) -> Option<serde_json::Value> {
+        None
+    }
+
     /// Runs one request to its end, giving `each` the reports before that.
     fn call(&mut self, request: &Request, each: &mut dyn FnMut(Report)) -> Result<Cursor> {
         let ours = self.submit(request)?;

@@ -76,8 +76,8 @@ impl<'a> Message<'a> {
 
 fn explain(errno: Errno) -> anyhow::Error {
     anyhow!(match errno {
-        Errno::ENOENT => "lnd_rs is not loaded: run modprobe lnd_rs",
-        Errno::EPERM => "this takes CAP_NET_ADMIN: run it as root",
+        Errno::ENOENT => "lnd_rs is not loaded: run modprobe lnd_rs, or use --user",
+        Errno::EPERM => "this takes CAP_NET_ADMIN: run it as root, or use --user",
         Errno::EOPNOTSUPP => "the lnd_rs that is loaded does not have this command",
         Errno::ENOBUFS => "answers from lnd_rs came faster than they were read, and some are lost",
         Errno::EBADMSG => MALFORMED,

@@ -1,37 +1,48 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Controls `lnd_rs`, the Lustre network driver.
+//! Controls `lnd_rs`, the Lustre network driver, or is such a node by itself.
 
 mod backend;
 mod bench;
 mod cli;
+mod files;
 mod kernel;
+mod list;
 mod net;
 mod output;
-mod peer;
 mod ping;
 mod quantity;
 mod replay;
 mod settings;
+mod user;
 
 use std::{io, process::ExitCode};
 
 use anyhow::Result;
+use lnd_proto::control::Request;
 
+use backend::Backend;
 use cli::{Cli, Command};
 use kernel::Kernel;
 
 fn run(cli: &Cli) -> Result<()> {
-    let backend = || Kernel::open();
+    let (config, format) = (user::config(cli), cli.format());
+    let backend = || -> Result<Box<dyn Backend>> {
+        Ok(match cli.user.user {
+            true => Box::new(lnd::Peer::dial(&config)?),
+            false => Box::new(Kernel::open()?),
+        })
+    };
     match &cli.command {
-        Command::Net(command) => net::run(command, cli, &mut backend()?),
-        Command::Peer(peer::Command::Show) => peer::show(cli.format(), &mut backend()?),
-        Command::Ping(args) => ping::run(args, cli.format(), &mut backend()?),
-        Command::Replay(args) => replay::run(args, cli.format(), &mut backend()?),
-        Command::Bench(args) => {
-            let selftest = cli.settings.settings().selftest;
-            bench::run(args, selftest, cli.format(), &mut backend()?)
-        }
+        Command::Net(command) => net::run(command, cli, &mut *backend()?),
+        Command::Peer(_) => list::show("peers", Request::ShowPeers, format, &mut *backend()?),
+        Command::Gang(_) => list::show("gangs", Request::ShowGangs, format, &mut *backend()?),
+        Command::Ping(args) => ping::run(args, format, &mut *backend()?),
+        Command::Bench(args) => bench::run(args, cli.selftest(), format, &mut *backend()?),
+        Command::Replay(args) => replay::run(args, format, &mut *backend()?),
+        Command::Serve(args) => files::serve(args, &config, format),
+        Command::Put(args) => files::put(args, &config, format),
+        Command::Get(args) => files::get(args, &config, format),
     }
 }
 

@@ -2,9 +2,8 @@
 
 //! `lndctl net`.
 
-use std::net::Ipv4Addr;
-
-use anyhow::{ensure, Context, Result};
+use anyhow::Result;
+use lnd::address_of;
 use lnd_proto::{
     control::{NewNetwork, Report, Request, Selection},
     Nid,
@@ -20,18 +19,6 @@ pub enum Command {
     Del,
     /// List networks, with the settings in effect
     Show,
-}
-
-fn address_of(interface: &str) -> Result<Ipv4Addr> {
-    let entries = nix::ifaddrs::getifaddrs()?.filter(|it| it.interface_name == interface);
-    let mut entries = entries.peekable();
-    ensure!(
-        entries.peek().is_some(),
-        "there is no interface {interface}"
-    );
-    entries
-        .find_map(|it| Some(it.address?.as_sockaddr_in()?.ip()))
-        .with_context(|| format!("{interface} has no IPv4 address"))
 }
 
 pub fn run(command: &Command, cli: &Cli, backend: &mut dyn Backend) -> Result<()> {

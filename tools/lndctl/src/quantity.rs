@@ -1,11 +1,29 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Sizes and times, as people type them.
+//! Sizes, times and lists, as people type them.
 
-use std::time::Duration;
+use std::{str::FromStr, time::Duration};
 
 use anyhow::{ensure, Context, Result};
-use lnd_proto::wire::MAX_PAYLOAD;
+use lnd_proto::{control::Nids, wire::MAX_PAYLOAD, Nid};
+
+/// The nodes of a striped transfer, with commas between.
+#[derive(Clone)]
+pub struct NidList(pub Vec<Nid>);
+
+impl FromStr for NidList {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let nids: Vec<Nid> = text.split(',').map(str::parse).collect::<Result<_, _>>()?;
+        ensure!(
+            nids.len() <= Nids::MAX,
+            "there can be at most {}",
+            Nids::MAX
+        );
+        Ok(Self(nids))
+    }
+}
 
 /// The size of one transfer, such as `100`, `4k` or `1 MiB`.
 pub fn size(text: &str) -> Result<u32> {
