@@ -3,7 +3,7 @@
 #   make [KDIR=...]         build the modules into build/<kernel release>/
 #   make modules_install    install them
 #   make swap_install       install the ipoib-rs command, which puts them in place of ib_ipoib
-#   make deb                build a DKMS package of both into build/
+#   make deb                build a DKMS package of both, and one of lndctl, into build/
 #   make demo | test | test-package | bench | soak
 #                           these fetch their own toolchain and kernel, and run in a VM
 

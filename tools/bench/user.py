@@ -30,7 +30,7 @@ def _exercise(stage: Stage, name: str) -> Any:
 def _bulk(kind: str, stage: Stage) -> dict[str, Reading]:
     """The run includes registering its buffers."""
     near, far = _ends(stage)
-    load = user(near, f"bench {kind} {far.nid}", size=MIB, count=TRANSFERS)
+    load = user(near, f"bench {kind} {far.nid}", size=MIB, count=TRANSFERS, concurrency=8)
     run = json.loads(near.guest.run(f"{serving(far, '/tmp', near)}\n{load}"))
     return {
         "lndctl": Reading(run["nanoseconds"] / TRANSFERS),

@@ -58,3 +58,14 @@ def test_package_skips_a_kernel_whose_source_is_of_another_version(source, stock
     assert done.returncode == SKIPPED
     assert "apt install linux-source-7.3=1 " in done.stderr
     assert "installed: 2" in done.stderr
+
+
+@pytest.mark.long
+def test_lndctl_is_packaged_with_its_manual(tmp_path):
+    package = build_package(tmp_path, "lndctl")
+    subprocess.run(["dpkg-deb", "--extract", package, tmp_path], check=True)
+    assert "--user" in subprocess.check_output([tmp_path / "usr/bin/lndctl", "-h"], text=True)
+    assert "librdmacm1" in subprocess.check_output(["dpkg-deb", "-f", package], text=True)
+    manual = ["man", "--warnings", "--local-file", tmp_path / "usr/share/man/man8/lndctl.8.gz"]
+    shown = subprocess.run(manual, capture_output=True, text=True, check=True)
+    assert ("EXIT STATUS" in shown.stdout, shown.stderr) == (True, "")

@@ -150,8 +150,9 @@ def test_user_files_arrive_whole_without_privilege(roce_lnds):
         *(move(f"get {server.nid} 'a {size}' other") for size in sizes),
         'for file in a*; do cmp {,served/}"$file"; cmp {,other/}"$file"; done',
         "[[ $(ls -A served) == $(ls -d a*) ]]",
+        move(f"bench get {server.nid} --count 9"),
     )
-    assert [it["bytes"] for it in reports_in(lines)] == sizes * 2
+    assert [it["bytes"] for it in reports_in(lines)] == [*sizes, *sizes, 9 * MIB]
 
 
 @pytest.mark.timed
@@ -198,9 +199,13 @@ def test_user_server_refuses_and_says_why(roce_lnds):
             for path in ("../secret", "/tmp/user/secret", "link", "fifo", "missing")
         ),
         failing(user(client, f"put {server.nid} secret")),
+        "mount -t tmpfs -o size=1m small third; truncate -s 9M secret",
+        at_exit("umount -l /tmp/user/third"),
+        serving(stranger, "third", client, writable=True),
+        failing(user(client, f"put {stranger.nid} secret")),
         failing(user(stranger, f"ping {server.nid}")),
         stopping(server),
-        "echo $(ls -A . served)",
+        "echo $(ls -A . served third)",
     )
     assert_said(
         lines,
@@ -208,10 +213,11 @@ def test_user_server_refuses_and_says_why(roce_lnds):
         "fifo: not a regular file",
         "missing: No such file",
         "read-only",
+        "secret: No space left",
         "^1 .*refused",
         f"{stranger.nid}: .*not among the peers that are allowed",
         "verbs",
-        "^.: other secret served third served: fifo link$",
+        "^.: other secret served third served: fifo link third:$",
     )
 
 

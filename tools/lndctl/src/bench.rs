@@ -15,7 +15,8 @@ use lnd_proto::{
 
 use crate::{
     backend::{Backend, Failed},
-    output::{self, Format},
+    cli::Cli,
+    output,
     quantity::{self, NidList},
 };
 
@@ -52,7 +53,7 @@ pub struct Args {
     #[arg(value_parser = value_parser!(u64).range(1..))]
     count: u64,
 
-    /// How many at once, with each node [default: 8, or for a gang all its slots]
+    /// How many at once, with each node [default: 8; with --user, up to 4M in all; for a gang, all its slots]
     #[arg(long, value_name = "N")]
     #[arg(value_parser = value_parser!(u32).range(1..=i64::from(MAX_TRANSFERS_PER_PEER)))]
     concurrency: Option<u32>,
@@ -93,11 +94,16 @@ impl Args {
     }
 
     /// What is done with the first node, as with each.
-    fn load(&self, selftest: bool) -> Load {
+    fn load(&self, cli: &Cli) -> Load {
         let (kind, size) = match self.kind {
             Kind::Put => (bench::Kind::Put, self.size),
             Kind::Get => (bench::Kind::Get, self.size),
             Kind::Ping => (bench::Kind::Ping, 0),
+        };
+        // The usual limit on locked memory is 8 MiB.
+        let usual = match cli.user.user {
+            true => ((4 << 20) / size.max(1)).min(8),
+            false => 8,
         };
         Load {
             nid: self.nids.0[0],
@@ -105,9 +111,9 @@ impl Args {
             size,
             offset: self.offset,
             count: self.count,
-            concurrency: self.concurrency.unwrap_or(8),
+            concurrency: self.concurrency.unwrap_or(usual),
             verify: self.verify,
-            selftest,
+            selftest: cli.selftest(),
         }
     }
 }
@@ -139,8 +145,8 @@ fn summary(load: &Load, nids: &NidList, totals: &Progress) -> String {
     }
 }
 
-pub fn run(args: &Args, selftest: bool, format: Format, backend: &mut dyn Backend) -> Result<()> {
-    let (load, mut totals) = (args.load(selftest), Progress::default());
+pub fn run(args: &Args, cli: &Cli, backend: &mut dyn Backend) -> Result<()> {
+    let (load, mut totals) = (args.load(cli), Progress::default());
     let (request, mut stripes) = (args.request(load), Vec::new());
     let count = load.count.saturating_mul(args.nids.0.len() as u64);
     let bar = output::progress_bar(count, "{pos}/{len}, {msg}");
@@ -169,7 +175,8 @@ pub fn run(args: &Args, selftest: bool, format: Format, backend: &mut dyn Backen
     if let Some(Failed(failure)) = outcome.as_ref().err().and_then(|it| it.downcast_ref()) {
         report.extend(output::fields(failure));
     }
-    format.print(report, summary(&load, &args.nids, &totals))?;
+    cli.format()
+        .print(report, summary(&load, &args.nids, &totals))?;
     match args.is_striped() {
         true => outcome.map(drop),
         false => outcome.map(drop).context(load.nid),

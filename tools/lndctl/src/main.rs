@@ -20,12 +20,17 @@ use std::{io, process::ExitCode};
 
 use anyhow::Result;
 use lnd_proto::control::Request;
+use nix::sys::resource::{getrlimit, setrlimit, Resource};
 
 use backend::Backend;
 use cli::{Cli, Command};
 use kernel::Kernel;
 
 fn run(cli: &Cli) -> Result<()> {
+    // With --user, each connection has a descriptor.
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
+
     let (config, format) = (user::config(cli), cli.format());
     let backend = || -> Result<Box<dyn Backend>> {
         Ok(match cli.user.user {
@@ -38,7 +43,7 @@ fn run(cli: &Cli) -> Result<()> {
         Command::Peer(_) => list::show("peers", Request::ShowPeers, format, &mut *backend()?),
         Command::Gang(_) => list::show("gangs", Request::ShowGangs, format, &mut *backend()?),
         Command::Ping(args) => ping::run(args, format, &mut *backend()?),
-        Command::Bench(args) => bench::run(args, cli.selftest(), format, &mut *backend()?),
+        Command::Bench(args) => bench::run(args, cli, &mut *backend()?),
         Command::Replay(args) => replay::run(args, format, &mut *backend()?),
         Command::Serve(args) => files::serve(args, &config, format),
         Command::Put(args) => files::put(args, &config, format),

@@ -44,9 +44,9 @@ CONFIGURATION = {
 }
 
 
-def build_package(directory: Path) -> Path:
+def build_package(directory: Path, name: str = "ipoib-rs-dkms") -> Path:
     """A copy of what `make deb` makes, which another worker may be about to replace."""
-    script = 'make deb; cp build/ipoib-rs-dkms_*.deb "$0"'
+    script = f'make deb; cp build/{name}_*.deb "$0"'
     package = directory / "package.deb"
     subprocess.run(["flock", "debian", "sh", "-ec", script, package], cwd=CHECKOUT, check=True)
     return package
