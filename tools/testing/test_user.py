@@ -77,8 +77,10 @@ def test_user_and_kernel_exchange_checked_data(roce_lnds, window):
 def test_user_peers_exchange_checked_data_despite_loss(roce_lnds, given):
     client, server, _ = roce_lnds
     loads = [(kind, size) for kind in KINDS for size in (0, 3976, 3977, 9000)]
+    # Irregular, or it could hit the same packet at each retry. 100 is the handshake's opcode.
     loss = """table ip loss { chain in { type filter hook input priority 0;
-        udp dport 4791 numgen inc mod 23 == 22 drop; }; }"""
+        udp dport 4791 @th,64,8 != 100 \
+        numgen inc mod 211 { 22, 41, 67, 84, 115, 128, 157, 191 } drop; }; }"""
     *reports, served = reports_in(
         run(
             client,
@@ -150,6 +152,7 @@ def test_user_files_arrive_whole_without_privilege(roce_lnds):
         *(move(f"get {server.nid} 'a {size}' other") for size in sizes),
         'for file in a*; do cmp {,served/}"$file"; cmp {,other/}"$file"; done',
         "[[ $(ls -A served) == $(ls -d a*) ]]",
+        # The server's idle buffers, which are of another size, must give up their locked memory.
         move(f"bench get {server.nid} --count 9"),
     )
     assert [it["bytes"] for it in reports_in(lines)] == [*sizes, *sizes, 9 * MIB]

@@ -2,11 +2,17 @@
 
 //! An adapter, and its protection domains.
 
-use std::{cell::Cell, ptr::NonNull, rc::Rc};
+use std::{
+    cell::{Cell, RefCell},
+    collections::BTreeMap,
+    ptr::NonNull,
+    rc::Rc,
+};
 
 use crate::{
     cm::Id,
     error::{done, made},
+    memory::Region,
     sys, Result, WindowType,
 };
 
@@ -34,6 +40,8 @@ pub struct Device {
     pub(crate) context: NonNull<sys::ibv_context>,
     attributes: sys::ibv_device_attr,
     statistics: Cell<Statistics>,
+    /// By the start of their buffers, which take them back before they are freed.
+    pub(crate) idle_regions: RefCell<BTreeMap<NonNull<u8>, Region>>,
     _keeper: Rc<Id>,
 }
 
@@ -48,6 +56,7 @@ impl Device {
             context,
             attributes,
             statistics: Cell::default(),
+            idle_regions: RefCell::default(),
             _keeper: id,
         }))
     }

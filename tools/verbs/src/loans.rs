@@ -223,7 +223,8 @@ impl Loans {
             Exposure::Window(_) => false,
         });
         let loan = is_free.then(|| self.loans.remove(&claim.0)).flatten();
-        let loan = loan.ok_or(claim)?;
+        let mut loan = loan.ok_or(claim)?;
+        loan.buffer.park();
         if let Exposure::Closing(window) = loan.exposure {
             self.spare_windows.push(window);
         }

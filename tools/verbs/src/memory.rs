@@ -12,25 +12,40 @@ use std::{
 
 use crate::{
     error::{done, made},
-    sys, Domain, Result,
+    sys, Device, Domain, Result,
 };
 
 const ALIGNMENT: usize = 4096;
 
-struct Region {
+pub(crate) struct Region {
     raw: NonNull<sys::ibv_mr>,
     domain: Rc<Domain>,
     extent: Range<usize>,
     access: u32,
 }
 
+impl Region {
+    /// # Safety
+    ///
+    /// If this succeeds, the region is not used again.
+    unsafe fn destroy(&self) -> Result<()> {
+        // SAFETY: The region is alive.
+        done("ibv_dereg_mr", unsafe {
+            sys::ibv_dereg_mr(self.raw.as_ptr())
+        })
+    }
+}
+
 /// Bytes that keep their last registration, which is not repeated while they serve the same domain.
+/// It is given up if that makes room for another under the limit on locked memory.
 ///
 /// Outside this crate, no key opens a buffer and no request refers to it.
 pub struct Buffer {
     start: NonNull<u8>,
     layout: Layout,
     region: Option<Region>,
+    /// The device that has the region instead, if that is idle.
+    keeper: Option<Rc<Device>>,
 }
 
 impl Buffer {
@@ -43,6 +58,7 @@ impl Buffer {
             start: NonNull::new(unsafe { alloc::alloc_zeroed(layout) })?,
             layout,
             region: None,
+            keeper: None,
         })
     }
 
@@ -62,6 +78,7 @@ impl Buffer {
         extent: Range<usize>,
         access: u32,
     ) -> Result<NonNull<sys::ibv_mr>> {
+        self.unpark();
         if let Some(old) = &self.region {
             if Rc::ptr_eq(&old.domain, domain) && old.extent == extent && old.access == access {
                 return Ok(old.raw);
@@ -71,8 +88,13 @@ impl Buffer {
         assert!(extent.end <= self.size());
         let (start, len) = (self.at(extent.start).cast(), extent.len());
         // SAFETY: The domain is alive, and the bytes are not freed while they are registered.
-        let raw = unsafe { sys::ibv_reg_mr(domain.raw.as_ptr(), start, len, access as _) };
-        let raw = made("ibv_reg_mr", raw).map_err(|it| it.while_pinning())?;
+        let pin = || unsafe { sys::ibv_reg_mr(domain.raw.as_ptr(), start, len, access as _) };
+        let raw = made("ibv_reg_mr", pin()).or_else(|_| {
+            let mut idle = domain.device.idle_regions.borrow_mut();
+            // SAFETY: A region that is destroyed is removed.
+            idle.retain(|_, region| unsafe { region.destroy() }.is_err());
+            made("ibv_reg_mr", pin()).map_err(|it| it.while_pinning())
+        })?;
         domain.device.count(|it| &mut it.registrations);
         self.region = Some(Region {
             raw,
@@ -85,13 +107,27 @@ impl Buffer {
 
     /// Once this has succeeded the adapter cannot reach the bytes. It fails under an open window.
     pub(crate) fn deregister(&mut self) -> Result<()> {
+        self.unpark();
         if let Some(region) = &self.region {
-            // SAFETY: The region is alive, and is forgotten if it is destroyed.
-            let status = unsafe { sys::ibv_dereg_mr(region.raw.as_ptr()) };
-            done("ibv_dereg_mr", status)?;
+            // SAFETY: It is forgotten if it is destroyed.
+            unsafe { region.destroy() }?;
         }
         self.region = None;
         Ok(())
+    }
+
+    /// Says that nothing refers to the region any more.
+    pub(crate) fn park(&mut self) {
+        if let Some(region) = self.region.take() {
+            let device = self.keeper.insert(region.domain.device.clone());
+            device.idle_regions.borrow_mut().insert(self.start, region);
+        }
+    }
+
+    fn unpark(&mut self) {
+        if let Some(device) = self.keeper.take() {
+            self.region = device.idle_regions.borrow_mut().remove(&self.start);
+        }
     }
 }
 
