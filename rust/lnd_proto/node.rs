@@ -168,9 +168,10 @@ impl<F: Fabric, C: Client> Node<F, C> {
         self.deliver(application);
         let now = self.now();
         self.report_progress(now);
-        if !self.gangs.is_empty() {
-            self.run_gangs(now, application);
-        }
+        let own_alarm = match self.gangs.is_empty() {
+            true => self.progress_due,
+            false => self.run_gangs(now, application),
+        };
         self.transport.flush();
 
         if self.transport.has_done() {
@@ -181,11 +182,7 @@ impl<F: Fabric, C: Client> Node<F, C> {
             self.own_pool.trim();
             self.gangs.trim();
         }
-        let alarms = [
-            self.transport.alarm(),
-            self.progress_due,
-            self.gangs.alarm(),
-        ];
+        let alarms = [self.transport.alarm(), own_alarm];
         Some(alarms.into_iter().flatten().min()?.saturating_sub(now))
     }
 

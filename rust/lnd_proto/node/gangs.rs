@@ -120,9 +120,14 @@ impl<F: Fabric, C: Client> Node<F, C> {
         gangs.filter_map(|(place, gang)| Some((place, self.gangs.status(gang)?)))
     }
 
-    /// Starts what may start, and reports the gangs that have ended.
+    /// Starts what may start, and reports the gangs that have ended. Returns when they or the jobs
+    /// next need a turn.
     #[inline(never)]
-    pub(super) fn run_gangs(&mut self, now: Instant, application: &mut impl Application<F>) {
+    pub(super) fn run_gangs(
+        &mut self,
+        now: Instant,
+        application: &mut impl Application<F>,
+    ) -> Option<Instant> {
         if self.transport.take_changed() {
             self.gangs.review(|peer| self.transport.slots(peer));
         }
@@ -141,7 +146,14 @@ impl<F: Fabric, C: Client> Node<F, C> {
                         self.pass_on(done, application);
                     }
                 }
-                None => return,
+                None => {
+                    return self
+                        .gangs
+                        .alarm()
+                        .into_iter()
+                        .chain(self.progress_due)
+                        .min()
+                }
             }
         }
     }
