@@ -162,10 +162,11 @@ impl<F: Fabric, C: Client> Node<F, C> {
             me: self.transport.me().nid,
             pool: &mut self.served_pool,
             caller: &mut self.caller,
-            server: self.server.as_ref(),
+            server: self.server.as_mut(),
             application,
         });
         self.deliver(application);
+        self.run_calls();
         let now = self.now();
         self.report_progress(now);
         let own_alarm = match self.gangs.is_empty() {
@@ -180,6 +181,9 @@ impl<F: Fabric, C: Client> Node<F, C> {
         if self.transport.is_idle() {
             self.served_pool.trim();
             self.own_pool.trim();
+            if let Some(server) = &mut self.server {
+                server.trim();
+            }
             self.gangs.trim();
         }
         let alarms = [self.transport.alarm(), own_alarm];
@@ -213,9 +217,8 @@ impl<F: Fabric, C: Client> Node<F, C> {
                     _ => &mut self.served_pool,
                 };
                 let done = retagged(done, step);
-                let ended = self.caller.finished(&done);
+                self.caller.finished(&done);
                 pool.give(done.span);
-                ended.and_then(|ended| self.call_ended(ended));
             }
             Tag::Serving(step) => {
                 let (transport, pool) = (&mut self.transport, &mut self.served_pool);
@@ -266,8 +269,7 @@ impl<F: Fabric, C: Client> Node<F, C> {
             self.gangs.fail_all(Error::ShutDown);
             self.run_gangs(self.now(), application);
             self.transport.shut_down();
-            if !self.expire_calls(self.now()) && !self.transport.has_done() && self.gangs.is_empty()
-            {
+            if !self.tend_calls(self.now()) && !self.transport.has_done() && self.gangs.is_empty() {
                 return;
             }
             self.deliver(application);

@@ -13,16 +13,15 @@ mod session;
 
 pub use server::{MAX_BULK_CALLS, MAX_BULK_TRANSFERS};
 
+use message::Record;
+
 use crate::{
     fabric::Fabric,
     pool::{Pool, Span},
-    transport::{Confirmation, Offer, Operation, Transport},
-    wire::Match,
+    transport::{Confirmation, Operation, Transport},
+    wire::{Match, Writer},
     Error, Nid,
 };
-
-/// The span for a peer's PUT or GET, and what that transfer is.
-type Matched<B, S> = Result<(Span<B>, S), Error>;
 
 /// What either side sends with. `T` tags the node's operations.
 pub(crate) struct Wire<'a, F: Fabric, T> {
@@ -46,6 +45,23 @@ impl<F: Fabric, T> Wire<'_, F, T> {
             done.outcome.map(drop)
         })
     }
+
+    /// Sends a request or a reply. Only one that has to wait becomes an operation.
+    #[inline]
+    fn send(
+        &mut self,
+        peer: Nid,
+        to: Match,
+        record: &Record,
+        step: impl Into<T>,
+    ) -> Result<(), Error> {
+        if self.transport.put_at_once(peer, to, record) {
+            return Ok(());
+        }
+        let mut span = self.pool.scratch(0, message::LEN)?;
+        Writer::new(span.bytes_mut()).bytes(record);
+        self.start(peer, put(to), span, step)
+    }
 }
 
 /// Nothing waits for a PUT: the reply is the proof of a call.
@@ -56,15 +72,4 @@ fn put(to: Match) -> Operation {
         data: 0,
         confirmation: Confirmation::Copied,
     }
-}
-
-/// For a request or a reply. It is cleared, since a peer can claim to have filled it and not have.
-#[inline]
-fn record_sink<F: Fabric>(offer: &Offer, pool: &mut Pool<F>) -> Result<Span<F::Buffer>, Error> {
-    if offer.length != message::LEN {
-        return Err(Error::NoMatch);
-    }
-    let mut sink = pool.scratch(0, message::LEN)?;
-    sink.bytes_mut().fill(0);
-    Ok(sink)
 }

@@ -55,6 +55,12 @@ impl Sends {
         self.messages
     }
 
+    /// The first request that has not been posted.
+    #[inline]
+    pub(crate) fn head(&self) -> Position {
+        self.ring.head()
+    }
+
     fn tail(&self) -> Position {
         self.ring.head().wrapping_sub(self.ring.in_flight())
     }

@@ -86,7 +86,7 @@ pub trait Portals<B, T> {
 
     /// Deals with a small PUT where it has arrived, and returns the bytes accepted. That needs no
     /// span and makes no [`Done`]. With `None` the PUT is offered as any other.
-    fn consume(&mut self, at: Match, payload: &[u8]) -> Option<u32>;
+    fn consume(&mut self, peer: Nid, at: Match, payload: &[u8]) -> Option<u32>;
 }
 
 /// A peer's wish to hear how much of its PUT was accepted.
@@ -223,6 +223,27 @@ impl<F: Fabric, T> Transport<F, T> {
         let key = self.books.open(self.peers.get_mut(peer)?, transfer).ok()?;
         self.route(peer, key);
         None
+    }
+
+    /// Copies a small PUT that wants no confirmation straight into a message, if the peer's next
+    /// connection has nothing waiting and can take it. That needs no span and makes no [`Done`].
+    #[inline]
+    pub fn put_at_once(&mut self, nid: Nid, to: Match, payload: &[u8]) -> bool {
+        let peer = self.peers.find(nid).and_then(|key| self.peers.get_mut(key));
+        let Some(key) = peer.and_then(|peer| peer.next_open(&self.connections)) else {
+            return false;
+        };
+        let line = self.line(key);
+        match line.map(|(mut line, link)| line.put_at_once(link, to, payload)) {
+            Some(Ok(true)) => {
+                self.keep_ticking();
+                self.place(key, Place::Busy);
+                return true;
+            }
+            Some(Err(error)) => self.close(key, error),
+            _ => (),
+        }
+        false
     }
 
     /// Returns the peer, for which [`Books::open`] will then succeed.

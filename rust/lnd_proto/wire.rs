@@ -120,9 +120,19 @@ fn checksum(message: &[u8], widen: impl Fn(u8) -> u32) -> u32 {
     sum.max(1)
 }
 
+impl Incarnation {
+    #[inline(always)]
+    fn read(fields: &mut Reader<'_>) -> Result<Self, Violation> {
+        Ok(Self {
+            nid: Nid(fields.u64()?),
+            stamp: fields.u64()?,
+        })
+    }
+}
+
 impl<'a> Message<'a> {
     /// Reads the message at the start of `bytes`.
-    #[inline]
+    #[inline(always)]
     pub fn decode(bytes: &'a [u8]) -> Result<Self, Violation> {
         let mut fields = Reader::after_magic(bytes, MAGIC)?;
         if fields.u16()? != VERSION {
@@ -139,22 +149,16 @@ impl<'a> Message<'a> {
         {
             return Err(Violation::Checksum);
         }
-        let mut incarnation = || {
-            Ok(Incarnation {
-                nid: Nid(fields.u64()?),
-                stamp: fields.u64()?,
-            })
-        };
         Ok(Self {
             credits,
-            source: incarnation()?,
-            destination: incarnation()?,
+            source: Incarnation::read(&mut fields)?,
+            destination: Incarnation::read(&mut fields)?,
             body: Body::read(kind, &mut fields)?,
         })
     }
 
     /// Writes it at the start of `buffer`, and returns its length if it fits.
-    #[inline]
+    #[inline(always)]
     pub fn encode(&self, buffer: &mut [u8], with_checksum: bool) -> Option<usize> {
         let mut out = Writer::new(buffer);
         out.u32(MAGIC).u16(VERSION);
@@ -176,7 +180,7 @@ impl<'a> Message<'a> {
 }
 
 impl<'a> Body<'a> {
-    #[inline]
+    #[inline(always)]
     fn kind(&self) -> u8 {
         match self {
             Self::ConnectRequest(_) => 0xc0,
@@ -192,7 +196,7 @@ impl<'a> Body<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn read(kind: u8, fields: &mut Reader<'a>) -> Result<Self, Violation> {
         let terms = |fields: &mut Reader<'_>| {
             let terms = Terms {
@@ -238,7 +242,7 @@ impl<'a> Body<'a> {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn write(&self, out: &mut Writer<'_>) {
         match self {
             Self::ConnectRequest(terms) | Self::ConnectAck(terms) => {

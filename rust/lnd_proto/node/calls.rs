@@ -9,7 +9,7 @@ use crate::{
     control::{Client, Load, Report},
     fabric::{Fabric, Instant},
     selftest::{
-        client::{self, Ended, Purpose, RENEWAL},
+        client::{self, Ended, Purpose, RENEWAL, SETTLING},
         Wire,
     },
     Error,
@@ -18,7 +18,15 @@ use crate::{
 /// How far such a load has come.
 pub(super) enum Phase {
     Opening(Load),
-    Running { run: Run, renewed: Instant },
+    Running {
+        run: Run,
+        renewed: Instant,
+    },
+    Settling {
+        load: Load,
+        outcome: Result<(), Error>,
+        until: Instant,
+    },
     Closing(Result<(), Error>),
 }
 
@@ -46,19 +54,35 @@ impl<F: Fabric, C: Client> Node<F, C> {
         self.end(job, Err(opened.err()?))
     }
 
-    /// Ends the job with `outcome`, after removing its session if the peer is still there.
+    /// Ends the job with `outcome`, after removing its session if the peer still answers.
     fn close_session(&mut self, job: Key, load: Load, outcome: Result<(), Error>) -> Option<()> {
-        *self.phase(job)? = Phase::Closing(outcome);
-        let is_there = self.transport.loss(load.nid).is_none();
-        if is_there && self.call(job, Purpose::Close, &load).is_ok() {
-            return Some(());
+        if outcome == Err(Error::NoAnswer) || self.transport.loss(load.nid).is_some() {
+            return self.end(job, outcome);
         }
-        self.end(job, outcome)
+        let until = self.now() + SETTLING;
+        *self.phase(job)? = Phase::Settling {
+            load,
+            outcome,
+            until,
+        };
+        Some(())
+    }
+
+    /// Answers the calls that have come, and goes on from those of ours that have ended.
+    #[inline]
+    pub(super) fn run_calls(&mut self) {
+        if let Some(server) = &mut self.server {
+            let (transport, pool) = (&mut self.transport, &mut self.served_pool);
+            server.answer(&mut Wire { transport, pool });
+        }
+        while let Some(ended) = self.caller.next_ended() {
+            self.call_ended(ended);
+        }
     }
 
     /// Takes in the end of a call, and makes those that follow.
     #[inline]
-    pub(super) fn call_ended(&mut self, ended: Ended) -> Option<()> {
+    fn call_ended(&mut self, ended: Ended) -> Option<()> {
         let job = ended.job;
         match (self.phase(job)?, ended.purpose, ended.outcome) {
             (Phase::Running { run, .. }, Purpose::Test, outcome) => run.record(outcome),
@@ -104,25 +128,37 @@ impl<F: Fabric, C: Client> Node<F, C> {
         self.close_session(key, load, outcome)
     }
 
-    /// Ends the calls that will not be answered, and returns whether any may be left.
-    pub(super) fn expire_calls(&mut self, now: Instant) -> bool {
-        for index in 0..self.caller.capacity() {
-            let ended = self.caller.expire(index, &self.transport, now);
-            ended.and_then(|ended| self.call_ended(ended));
+    /// Does what is due by now, and returns whether any call is left.
+    pub(super) fn tend_calls(&mut self, now: Instant) -> bool {
+        self.caller.expire(&self.transport, now);
+        self.run_calls();
+        for index in 0..self.jobs.capacity() {
+            let job = self.jobs.key_at(index);
+            job.and_then(|job| self.tend_session(job, now));
         }
-        self.caller.capacity() > 0
+        !self.caller.is_idle()
     }
 
-    /// Tests alone do not keep a session alive.
-    pub(super) fn renew_session(&mut self, job: Key, now: Instant) -> Option<()> {
-        let Phase::Running { run, renewed } = self.phase(job)? else {
-            return None;
-        };
-        if now < *renewed + RENEWAL {
-            return None;
+    fn tend_session(&mut self, job: Key, now: Instant) -> Option<()> {
+        match self.phase(job)? {
+            // Tests alone do not keep a session alive.
+            Phase::Running { run, renewed } if *renewed + RENEWAL <= now => {
+                *renewed = now;
+                let load = run.load;
+                self.call(job, Purpose::Renew, &load).ok()
+            }
+            &mut Phase::Settling {
+                load,
+                outcome,
+                until,
+            } => {
+                if self.transport.loss(load.nid).is_none() {
+                    *self.phase(job).filter(|_| until <= now)? = Phase::Closing(outcome);
+                    self.call(job, Purpose::Close, &load).err()?;
+                }
+                self.end(job, outcome)
+            }
+            _ => None,
         }
-        *renewed = now;
-        let load = run.load;
-        self.call(job, Purpose::Renew, &load).ok()
     }
 }

@@ -163,11 +163,7 @@ impl<F: Fabric, C: Client> Node<F, C> {
                 run.stop(Error::Cancelled);
             }
         });
-        for index in 0..self.jobs.capacity() {
-            let job = self.jobs.key_at(index);
-            job.and_then(|job| self.renew_session(job, now));
-        }
-        let is_busy = self.expire_calls(now) | self.report_stripes(now) || self.jobs.len() > 0;
+        let is_busy = self.tend_calls(now) | self.report_stripes(now) || self.jobs.len() > 0;
         self.progress_due = is_busy.then_some(now + PROGRESS_INTERVAL);
     }
 

@@ -18,7 +18,7 @@ pub(super) struct Services<'a, F: Fabric, A> {
     pub(super) me: Nid,
     pub(super) pool: &'a mut Pool<F>,
     pub(super) caller: &'a mut Client<F>,
-    pub(super) server: Option<&'a Server<F>>,
+    pub(super) server: Option<&'a mut Server<F>>,
     pub(super) application: &'a mut A,
 }
 
@@ -28,9 +28,15 @@ impl<F: Fabric, A: Application<F>> Portals<F::Buffer, Tag> for Services<'_, F, A
     }
 
     #[inline]
-    fn consume(&mut self, at: Match, payload: &[u8]) -> Option<u32> {
-        (at.portal == bench::PORTAL)
-            .then(|| bench::right_bytes(payload, payload.len() as u32, at.bits))
+    fn consume(&mut self, peer: Nid, at: Match, payload: &[u8]) -> Option<u32> {
+        let len = payload.len() as u32;
+        if at.portal == bench::PORTAL {
+            return Some(bench::right_bytes(payload, len, at.bits));
+        }
+        let server = self.server.as_mut();
+        let is_call = self.caller.consume(peer, at, payload)
+            || server.is_some_and(|it| it.consume(peer, at, payload));
+        is_call.then_some(len)
     }
 
     #[inline]
@@ -45,8 +51,6 @@ impl<F: Fabric, A: Application<F>> Portals<F::Buffer, Tag> for Services<'_, F, A
             Ok((bench::serve(self.pool, offer)?, Tag::Served { seed }))
         } else if let Some(matched) = self.caller.offer(offer, self.pool) {
             matched.map(|(span, step)| (span, Tag::Callback(step)))
-        } else if let Some(matched) = self.server.and_then(|it| it.offer(offer, self.pool)) {
-            matched.map(|(span, step)| (span, step.into()))
         } else {
             let (span, token) = self.application.offer(offer, self.pool)?;
             Ok((span, Tag::Application(token)))

@@ -9,23 +9,27 @@ use core::time::Duration;
 
 use super::{
     message::{
-        read_reply, Bulk, Check, Command, Name, Request, Service, SessionId, Status, CALLER_PORTAL,
-        LEN, PING_MAGIC,
+        read_reply, Bulk, Check, Command, Name, Request, Service, SessionId, Status, BLANK,
+        CALLER_PORTAL, PING_MAGIC,
     },
-    put, session, Matched, Wire,
+    session, Wire,
 };
 use crate::{
-    arena::{Arena, Key},
+    arena::{Arena, Key, Queue},
     bench::Kind,
     control::Load,
     fabric::{Fabric, Instant},
     pool::{Pool, Span},
     transport::{Done, Offer, Transport},
+    wire::Match,
     Error, Nid, Violation,
 };
 
 /// How often a session is renewed.
 pub(crate) const RENEWAL: Duration = Duration::from_secs(session::TIMEOUT.as_secs() / 5);
+/// How long a server gets to see its last replies complete. If the session ends before, Lustre never
+/// frees those calls, and its module cannot be unloaded.
+pub(crate) const SETTLING: Duration = Duration::from_millis(100);
 
 /// As in `lst`. It leaves the peer's queue room for a renewal.
 const MAX_CONCURRENCY: u32 = 1024;
@@ -103,7 +107,6 @@ fn sequence(bits: u64) -> u32 {
 pub(crate) enum Part {
     Request,
     Data,
-    Reply,
 }
 
 #[derive(Clone, Copy)]
@@ -127,7 +130,9 @@ struct Call {
     /// Until it has been moved.
     data: Option<Bulk>,
     is_answered: bool,
-    len: u32,
+    /// It is in the queue of those that have ended.
+    is_over: bool,
+    outcome: Result<u32, Error>,
     /// Set at the first look, which spares a reading of the clock.
     deadline: Option<Instant>,
 }
@@ -151,20 +156,21 @@ impl Call {
         Ok(())
     }
 
-    fn take_data(&mut self, len: u32, bytes: &[u8]) -> Result<(), Error> {
+    fn take_data(&mut self, moved: Result<u32, Error>, bytes: &[u8]) -> Result<u32, Error> {
         let bulk = self.data.take().ok_or(Violation::Record)?;
+        let len = moved?;
         if len < bulk.len {
             return Err(Error::Short { bytes: len });
         }
-        self.len = len;
         let wrong = (!bulk.is_write).then(|| bulk.first_wrong(bytes)).flatten();
-        wrong.map_or(Ok(()), |offset| Err(Error::Corrupt { offset }))
+        wrong.map_or(Ok(len), |offset| Err(Error::Corrupt { offset }))
     }
 }
 
 /// The calls that are under way.
 pub(crate) struct Client<F: Fabric> {
     calls: Arena<F, Call>,
+    ended: Queue,
     /// Mixed into match bits, so that a reply to the node's last run matches nothing.
     stamp: u64,
 }
@@ -173,11 +179,12 @@ impl<F: Fabric> Client<F> {
     pub(crate) fn new(stamp: u64) -> Self {
         Self {
             calls: Arena::default(),
+            ended: Queue::default(),
             stamp,
         }
     }
 
-    /// Starts a call. Unless that fails, it ends exactly once.
+    /// Starts a call. Unless that fails, [`Self::next_ended`] will give it exactly once.
     #[inline]
     pub(crate) fn call<T: From<Step>>(
         &mut self,
@@ -190,9 +197,9 @@ impl<F: Fabric> Client<F> {
         let bits = key.cookie() ^ self.stamp;
         let request = purpose.request(load, bits);
         let (peer, service) = (load.nid, request.service());
-        let mut span = wire.pool.scratch(0, LEN)?;
-        request.encode(bits, span.bytes_mut());
-        wire.start(peer, put(service.place()), span, Step(key, Part::Request))?;
+        let mut record = BLANK;
+        request.encode(bits, &mut record);
+        wire.send(peer, service.place(), &record, Step(key, Part::Request))?;
         let data = match request {
             Request::Bulk(bulk) => Some(bulk),
             _ => None,
@@ -205,88 +212,118 @@ impl<F: Fabric> Client<F> {
             offered: data.map(|bulk| (bulk, load.offset)),
             data,
             is_answered: false,
-            len: 0,
+            is_over: false,
+            outcome: Ok(0),
             deadline: None,
         };
         self.calls.insert(call).map(drop).or(Err(Error::NoMemory))
     }
 
-    /// The span for a call's reply or data, if that is what is offered.
+    /// The call under way that a peer names, and whether it names the data.
     #[inline]
+    fn named(&mut self, peer: Nid, at: Match) -> Option<(Key, &mut Call, bool)> {
+        let cookie = (at.portal == CALLER_PORTAL).then_some(at.bits ^ self.stamp)?;
+        let key = Key::from_cookie(cookie & !DATA_BIT);
+        let call = self.calls.get_mut(key);
+        let call = call.filter(|it| it.peer == peer && !it.is_over)?;
+        Some((key, call, cookie & DATA_BIT != 0))
+    }
+
+    /// Takes in a small PUT, and returns whether it was a reply.
+    #[inline]
+    pub(crate) fn consume(&mut self, peer: Nid, at: Match, payload: &[u8]) -> bool {
+        let Some((key, call, false)) = self.named(peer, at) else {
+            return false;
+        };
+        let taken = call.take_reply(payload, at.bits);
+        self.advance(key, taken);
+        true
+    }
+
+    /// The span for a call's data, if that is what is offered.
+    #[allow(clippy::type_complexity)]
     pub(crate) fn offer(
         &mut self,
         offer: &Offer,
         pool: &mut Pool<F>,
-    ) -> Option<Matched<F::Buffer, Step>> {
-        let (cookie, is_put) = (offer.at.bits ^ self.stamp, offer.put_data.is_some());
-        let key = Key::from_cookie(cookie & !DATA_BIT);
-        let call = self.calls.get_mut(key);
-        let call = call.filter(|it| offer.at.portal == CALLER_PORTAL && it.peer == offer.peer)?;
-        let (span, part) = if cookie & DATA_BIT == 0 {
-            (
-                is_put.then(|| super::record_sink(offer, pool))?,
-                Part::Reply,
-            )
-        } else {
-            let (bulk, offset) = call.offered.take_if(|it| it.0.is_write != is_put)?;
-            match is_put {
-                true => (bulk.sink(pool, offset), Part::Data),
-                false => (bulk.source(pool, offset), Part::Data),
-            }
+    ) -> Option<Result<(Span<F::Buffer>, Step), Error>> {
+        let (key, call, _) = self.named(offer.peer, offer.at).filter(|it| it.2)?;
+        let is_put = offer.put_data.is_some();
+        let (bulk, offset) = call.offered.take_if(|it| it.0.is_write != is_put)?;
+        let span = match is_put {
+            true => bulk.sink(pool, offset),
+            false => bulk.source(pool, offset),
         };
-        Some(span.map(|span| (span, Step(key, part))))
+        Some(span.map(|span| (span, Step(key, Part::Data))))
     }
 
-    /// Takes in the end of a transfer, which may be the end of its call.
-    #[inline]
-    pub(crate) fn finished(&mut self, done: &Done<F::Buffer, Step>) -> Option<Ended> {
+    /// Takes in the end of a transfer.
+    pub(crate) fn finished(&mut self, done: &Done<F::Buffer, Step>) -> Option<()> {
         let Step(key, part) = done.tag;
-        let call = self.calls.get_mut(key)?;
-        let bytes = done.span.as_ref().map_or(&[][..], Span::bytes);
-        let taken = done.outcome.and_then(|len| match part {
-            Part::Request => Ok(()),
-            Part::Data => call.take_data(len, bytes),
-            Part::Reply => call.take_reply(bytes, key.cookie() ^ self.stamp),
-        });
-        // The reply can overtake the data's invalidation, or on another connection the data.
-        let outcome = taken.map(|()| call.len);
-        let is_over = outcome.is_err() || (call.is_answered && call.data.is_none());
-        self.end(is_over.then_some(key)?, outcome)
+        let call = self.calls.get_mut(key).filter(|it| !it.is_over)?;
+        match part {
+            Part::Request => self.advance(key, done.outcome.map(drop)),
+            // Even bad data waits for the reply, so that the session outlasts the call.
+            Part::Data => {
+                let bytes = done.span.as_ref().map_or(&[][..], Span::bytes);
+                call.outcome = call.take_data(done.outcome, bytes);
+                self.advance(key, Ok(()))
+            }
+        }
     }
 
-    /// The bound on the indices of [`Self::expire`]. While it is not zero, that has to be repeated.
-    pub(crate) fn capacity(&mut self) -> usize {
-        self.calls.trim();
-        self.calls.capacity()
-    }
-
-    /// Ends the call at `index`, if its peer has gone or has taken too long.
-    pub(crate) fn expire<T>(
-        &mut self,
-        index: usize,
-        transport: &Transport<F, T>,
-        now: Instant,
-    ) -> Option<Ended> {
-        let (key, tunables) = (self.calls.key_at(index)?, transport.tunables());
+    /// Ends a call that has failed or is complete. Its reply can overtake the invalidation of its
+    /// data, or on another connection the data.
+    #[inline]
+    fn advance(&mut self, key: Key, step: Result<(), Error>) -> Option<()> {
         let call = self.calls.get_mut(key)?;
-        // A peer that serves no tests ignores the request, since LNet has no negative reply.
-        let (patience, silence) = match call.purpose {
-            Purpose::Open => (tunables.connect_timeout(), Error::NoSelftest),
-            Purpose::Close => (tunables.connect_timeout(), Error::NoAnswer),
-            _ => (tunables.timeout, Error::NoAnswer),
-        };
-        let is_late = *call.deadline.get_or_insert(now + patience) <= now;
-        let error = transport.loss(call.peer).or(is_late.then_some(silence))?;
-        self.end(key, Err(error))
+        if step.is_err() || (call.is_answered && call.data.is_none()) {
+            (call.is_over, call.outcome) = (true, step.and(call.outcome));
+            self.calls.enqueue(&mut self.ended, key);
+        }
+        Some(())
     }
 
     #[inline]
-    fn end(&mut self, key: Key, outcome: Result<u32, Error>) -> Option<Ended> {
-        let Call { job, purpose, .. } = self.calls.remove(key)?;
+    pub(crate) fn next_ended(&mut self) -> Option<Ended> {
+        let key = self.calls.dequeue(&mut self.ended)?;
+        let &Call {
+            job,
+            purpose,
+            outcome,
+            ..
+        } = self.calls.get(key)?;
+        self.calls.remove(key);
         Some(Ended {
             job,
             purpose,
             outcome,
         })
+    }
+
+    /// Ends the calls whose peers have gone or have taken too long.
+    pub(crate) fn expire<T>(&mut self, transport: &Transport<F, T>, now: Instant) {
+        self.calls.trim();
+        let tunables = transport.tunables();
+        for index in 0..self.calls.capacity() {
+            let key = self.calls.key_at(index);
+            let call = key.and_then(|key| self.calls.get_mut(key));
+            let Some((key, call)) = key.zip(call.filter(|it| !it.is_over)) else {
+                continue;
+            };
+            // A peer that serves no tests ignores the request, since LNet has no negative reply.
+            let (patience, silence) = match call.purpose {
+                Purpose::Open => (tunables.connect_timeout(), Error::NoSelftest),
+                Purpose::Close => (tunables.connect_timeout(), Error::NoAnswer),
+                _ => (tunables.timeout, Error::NoAnswer),
+            };
+            let is_late = *call.deadline.get_or_insert(now + patience) <= now;
+            let error = transport.loss(call.peer).or(is_late.then_some(silence));
+            self.advance(key, error.map_or(Ok(()), Err));
+        }
+    }
+
+    pub(crate) fn is_idle(&self) -> bool {
+        self.calls.len() == 0
     }
 }

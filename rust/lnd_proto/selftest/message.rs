@@ -8,6 +8,9 @@ use crate::{
 };
 
 pub(super) const LEN: u32 = 160;
+pub(super) type Record = [u8; LEN as usize];
+/// Writing one begins with this.
+pub(super) const BLANK: Record = [0; LEN as usize];
 /// Where a caller awaits its reply, and keeps its data.
 pub(super) const CALLER_PORTAL: u32 = 52;
 /// The only feature: lengths are in bytes, and not in pages.
@@ -232,9 +235,8 @@ fn read_head(bytes: &[u8], kind: u32) -> Result<(u32, u32, Reader<'_>), Violatio
 }
 
 #[inline]
-fn write_head(buffer: &mut [u8], kind: u32, features: u32) -> Writer<'_> {
-    buffer.fill(0);
-    let mut out = Writer::new(buffer);
+fn write_head(blank: &mut Record, kind: u32, features: u32) -> Writer<'_> {
+    let mut out = Writer::new(blank);
     out.u32(MAGIC).u32(VERSION).u32(kind).u64(0).u32(features);
     out
 }
@@ -306,8 +308,8 @@ impl Request {
 
     /// Only what our client asks is written in full.
     #[inline]
-    pub(super) fn encode(&self, reply_bits: u64, buffer: &mut [u8]) {
-        let mut out = write_head(buffer, self.service().request_type(), FEATURES);
+    pub(super) fn encode(&self, reply_bits: u64, blank: &mut Record) {
+        let mut out = write_head(blank, self.service().request_type(), FEATURES);
         out.u64(reply_bits);
         match *self {
             Self::Ping { sequence } => {
@@ -335,8 +337,8 @@ impl Request {
 impl Envelope {
     /// Begins the reply, whose further fields are zeros unless they are written.
     #[inline]
-    pub(super) fn reply<'a>(&self, status: Status, buffer: &'a mut [u8]) -> Writer<'a> {
-        let mut out = write_head(buffer, self.service.request_type() + 1, self.features);
+    pub(super) fn reply<'a>(&self, status: Status, blank: &'a mut Record) -> Writer<'a> {
+        let mut out = write_head(blank, self.service.request_type() + 1, self.features);
         out.u32(status.0);
         out
     }

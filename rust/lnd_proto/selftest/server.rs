@@ -3,16 +3,19 @@
 //! Answering calls.
 
 use super::{
-    message::{at_caller, Bulk, Envelope, Request, Service, Status, LEN, PING_MAGIC},
+    message::{
+        at_caller, Bulk, Envelope, Record, Request, Service, Status, BLANK, LEN, PING_MAGIC,
+    },
     put,
     session::Sessions,
-    Matched, Wire,
+    Wire,
 };
 use crate::{
     arena::{Arena, Key, Queue},
-    fabric::Fabric,
-    pool::{Pool, Span},
-    transport::{Done, Offer, Operation},
+    fabric::{Fabric, Vector},
+    pool::Span,
+    transport::{Done, Operation},
+    wire::Match,
     Error, Nid,
 };
 
@@ -24,7 +27,6 @@ pub const MAX_BULK_CALLS: usize = 16384;
 /// What one of the server's transfers is.
 #[derive(Clone, Copy)]
 pub(crate) enum Step {
-    Request(Service),
     Data(Key),
     Reply,
 }
@@ -38,6 +40,8 @@ struct BulkCall {
 
 pub(crate) struct Server<F: Fabric> {
     sessions: Sessions,
+    /// The requests of this turn, which reads one batch from each connection.
+    arrived: F::Vector<(Nid, Envelope, Result<Request, Status>)>,
     calls: Arena<F, BulkCall>,
     waiting: Queue,
     transfers: usize,
@@ -47,42 +51,102 @@ impl<F: Fabric> Server<F> {
     pub(crate) fn new() -> Self {
         Self {
             sessions: Sessions::default(),
+            arrived: Default::default(),
             calls: Arena::default(),
             waiting: Queue::default(),
             transfers: 0,
         }
     }
 
-    /// The sink for a request, if that is what is offered.
+    /// Takes in a small PUT, and returns whether it was for a service. [`Self::answer`] must follow.
     #[inline]
-    pub(crate) fn offer(
-        &self,
-        offer: &Offer,
-        pool: &mut Pool<F>,
-    ) -> Option<Matched<F::Buffer, Step>> {
-        let service = Service::at(offer.at).filter(|_| offer.put_data.is_some())?;
-        Some(super::record_sink(offer, pool).map(|sink| (sink, Step::Request(service))))
+    pub(crate) fn consume(&mut self, peer: Nid, at: Match, payload: &[u8]) -> bool {
+        let Some(service) = Service::at(at) else {
+            return false;
+        };
+        self.sessions.counters.requests.count(LEN);
+        let is_kept = Request::decode(service, payload)
+            .is_ok_and(|(envelope, it)| self.arrived.try_push((peer, envelope, it)).is_ok());
+        if !is_kept {
+            self.sessions.counters.dropped.count(LEN);
+        }
+        true
+    }
+
+    /// Serves the requests that have come.
+    #[inline]
+    pub(crate) fn answer<T: From<Step>>(&mut self, wire: &mut Wire<'_, F, T>) {
+        let mut arrived = core::mem::take(&mut self.arrived);
+        for (peer, envelope, request) in arrived.iter() {
+            self.serve(*peer, envelope, request, wire);
+        }
+        while arrived.pop().is_some() {}
+        self.arrived = arrived;
+        self.start_waiting(wire);
     }
 
     /// Takes in the end of a transfer, and starts what follows.
-    #[inline]
     pub(crate) fn finished<T: From<Step>>(
         &mut self,
         done: Done<F::Buffer, Step>,
         wire: &mut Wire<'_, F, T>,
     ) {
-        match (done.tag, done.outcome, done.span) {
-            (Step::Request(service), Ok(LEN), Some(span)) => {
-                self.request(done.peer, service, span, wire)
+        match done.tag {
+            Step::Data(key) => {
+                self.moved(key, done.outcome, done.span, wire);
+                self.start_waiting(wire);
             }
-            (Step::Data(key), outcome, span) => self.moved(key, outcome, span, wire),
-            (_, outcome, span) => {
-                if outcome != Ok(LEN) {
+            Step::Reply => {
+                if done.outcome.is_err() {
                     self.sessions.counters.errors.count(0);
                 }
-                wire.pool.give(span);
+                wire.pool.give(done.span);
             }
         }
+    }
+
+    /// Frees what is kept for speed.
+    pub(crate) fn trim(&mut self) {
+        self.arrived = Default::default();
+        self.calls.trim();
+    }
+
+    #[inline]
+    fn serve<T: From<Step>>(
+        &mut self,
+        peer: Nid,
+        envelope: &Envelope,
+        request: &Result<Request, Status>,
+        wire: &mut Wire<'_, F, T>,
+    ) {
+        let mut reply = BLANK;
+        let served = match *request {
+            Ok(Request::Ping { sequence }) => {
+                let mut out = envelope.reply(Status::OK, &mut reply);
+                out.u32(PING_MAGIC).u32(sequence);
+                Ok(())
+            }
+            Ok(Request::Control(id, command)) => {
+                let now = wire.transport.fabric().now();
+                self.sessions
+                    .serve((id, command), now, envelope, &mut reply);
+                Ok(())
+            }
+            Ok(Request::Bulk(bulk)) => match self.admit(peer, *envelope, bulk) {
+                Ok(()) => return,
+                refusal => refusal,
+            },
+            Err(status) => Err(status),
+        };
+        if let Err(status) = served {
+            self.sessions.counters.dropped.count(LEN);
+            envelope.reply(status, &mut reply);
+        }
+        self.send(peer, envelope, &reply, wire);
+    }
+
+    #[inline]
+    fn start_waiting<T: From<Step>>(&mut self, wire: &mut Wire<'_, F, T>) {
         while self.transfers < MAX_BULK_TRANSFERS {
             match self.calls.dequeue(&mut self.waiting) {
                 Some(key) => self.move_data(key, wire),
@@ -91,56 +155,15 @@ impl<F: Fabric> Server<F> {
         }
     }
 
-    /// The reply takes the request's place in `span`.
-    #[inline]
-    fn request<T: From<Step>>(
-        &mut self,
-        peer: Nid,
-        service: Service,
-        mut span: Span<F::Buffer>,
-        wire: &mut Wire<'_, F, T>,
-    ) {
-        self.sessions.counters.requests.count(LEN);
-        let Ok((envelope, request)) = Request::decode(service, span.bytes()) else {
-            self.sessions.counters.dropped.count(LEN);
-            return wire.pool.give(span);
-        };
-        let reply = span.bytes_mut();
-        let answered = request.and_then(|request| match request {
-            Request::Ping { sequence } => {
-                let mut out = envelope.reply(Status::OK, reply);
-                out.u32(PING_MAGIC).u32(sequence);
-                Ok(true)
-            }
-            Request::Control(id, command) => {
-                let now = wire.transport.fabric().now();
-                self.sessions.serve((id, command), now, &envelope, reply);
-                Ok(true)
-            }
-            Request::Bulk(bulk) => {
-                let call = BulkCall {
-                    peer,
-                    envelope,
-                    bulk,
-                };
-                self.admit(call).map(|()| false)
-            }
-        });
-        match answered {
-            Ok(true) => (),
-            Ok(false) => return wire.pool.give(span),
-            Err(status) => {
-                self.sessions.counters.dropped.count(LEN);
-                envelope.reply(status, reply);
-            }
-        }
-        self.send(peer, &envelope, span, wire);
-    }
-
-    fn admit(&mut self, call: BulkCall) -> Result<(), Status> {
+    fn admit(&mut self, peer: Nid, envelope: Envelope, bulk: Bulk) -> Result<(), Status> {
         if self.calls.len() >= MAX_BULK_CALLS {
             return Err(Status::BUSY);
         }
+        let call = BulkCall {
+            peer,
+            envelope,
+            bulk,
+        };
         let key = self.calls.insert(call).or(Err(Status::NO_MEMORY))?;
         self.calls.enqueue(&mut self.waiting, key);
         Ok(())
@@ -170,7 +193,6 @@ impl<F: Fabric> Server<F> {
             return wire.pool.give(span);
         };
         self.transfers -= 1;
-        self.calls.trim();
         let (bulk, counters) = (call.bulk, &mut self.sessions.counters);
         let status = match span.as_ref().filter(|_| outcome == Ok(bulk.len)) {
             None => Status::IO,
@@ -185,13 +207,9 @@ impl<F: Fabric> Server<F> {
             _ => counters.errors.count(0),
         }
         wire.pool.give(span);
-        match wire.pool.scratch(0, LEN) {
-            Ok(mut reply) => {
-                call.envelope.reply(status, reply.bytes_mut());
-                self.send(call.peer, &call.envelope, reply, wire);
-            }
-            Err(_) => counters.dropped.count(LEN),
-        }
+        let mut reply = BLANK;
+        call.envelope.reply(status, &mut reply);
+        self.send(call.peer, &call.envelope, &reply, wire);
     }
 
     #[inline]
@@ -199,11 +217,10 @@ impl<F: Fabric> Server<F> {
         &mut self,
         peer: Nid,
         envelope: &Envelope,
-        reply: Span<F::Buffer>,
+        reply: &Record,
         wire: &mut Wire<'_, F, T>,
     ) {
-        let operation = put(at_caller(envelope.reply_bits));
-        match wire.start(peer, operation, reply, Step::Reply) {
+        match wire.send(peer, at_caller(envelope.reply_bits), reply, Step::Reply) {
             Ok(()) => self.sessions.counters.replies.count(LEN),
             Err(_) => self.sessions.counters.dropped.count(LEN),
         }

@@ -6,7 +6,7 @@
 
 use core::time::Duration;
 
-use super::message::{Command, Envelope, Name, Service, SessionId, Status};
+use super::message::{Command, Envelope, Name, Record, Service, SessionId, Status};
 use crate::{fabric::Instant, wire::Writer};
 
 /// How long a session outlasts its console's latest request, as in Lustre.
@@ -82,7 +82,7 @@ impl Sessions {
         (id, command): (SessionId, Command),
         now: Instant,
         envelope: &Envelope,
-        reply: &mut [u8],
+        reply: &mut Record,
     ) {
         self.current.take_if(|it| it.expires <= now);
         let status = self.obey(id, command, now);

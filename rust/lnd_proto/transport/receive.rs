@@ -224,7 +224,9 @@ impl<F: Fabric, T> Line<'_, F, T> {
         self.peer.counters.bytes_received += payload.len() as u64;
         match header.action {
             Action::Put { to, data } => {
-                let consumed = self.is_ours(&header)?.then(|| portals.consume(to, payload));
+                let consumed = self
+                    .is_ours(&header)?
+                    .then(|| portals.consume(self.peer.nid, to, payload));
                 if let Some(accepted) = consumed.flatten() {
                     if header.handle != Handle::NONE {
                         self.books.make_room(self.peer.incoming)?;

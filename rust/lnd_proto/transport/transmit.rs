@@ -13,12 +13,15 @@ use super::{
 use crate::{
     arena::Key,
     fabric::{Fabric, Link, Position, Role, Target},
-    wire::{Body, Descriptor, Ending, Fragment, Incarnation, Message},
+    wire::{
+        Action, Body, Descriptor, Ending, Fragment, Handle, Header, Incarnation, Match, Message,
+        MAX_IMMEDIATE,
+    },
     Error,
 };
 
 /// Stages a message, for which there must be room, and returns its position.
-#[inline]
+#[inline(always)]
 fn send<F: Fabric>(
     (flow, peer, local): (&mut Flow, &mut Peer<F>, &Local),
     link: &mut F::Link,
@@ -58,7 +61,7 @@ fn describe<R>(target: Target, length: u32, with: impl FnOnce(Descriptor<'_>) ->
 impl<F: Fabric, T> Line<'_, F, T> {
     /// What frees the peer's buffers and ours goes first, so that it never waits behind requests.
     pub(super) fn transmit(&mut self, link: &mut F::Link) -> Result<(), Error> {
-        let start = link.position();
+        let start = self.flow.sends.head();
         while self.revoke_next(link)? {}
         while self.answer_next(link)? {}
         while let Some(key) = self.books.transfers.first(&self.flow.unreserved) {
@@ -90,6 +93,43 @@ impl<F: Fabric, T> Line<'_, F, T> {
             counters.forced_signals += u64::from(signal == Signal::Forced);
             signal != Signal::None
         })
+    }
+
+    /// Stages a PUT, unless that would pass a limit or overtake something. Returns whether it has.
+    #[inline]
+    pub(super) fn put_at_once(
+        &mut self,
+        link: &mut F::Link,
+        to: Match,
+        payload: &[u8],
+    ) -> Result<bool, Error> {
+        let flow = &mut *self.flow;
+        let ahead = [
+            &flow.revoking,
+            &flow.answering,
+            &flow.unreserved,
+            &flow.queued,
+        ];
+        if payload.len() > MAX_IMMEDIATE as usize
+            || !ahead.iter().all(|queue| queue.is_empty())
+            || flow.credits.available() == 0
+            || !flow.sends.takes_message(link.position())
+        {
+            return Ok(false);
+        }
+        let header = Header {
+            destination: self.peer.nid.into(),
+            source: self.local.me.nid.into(),
+            length: payload.len() as u32,
+            handle: Handle::NONE,
+            action: Action::Put { to, data: 0 },
+        };
+        let body = Body::Immediate { header, payload };
+        send((flow, self.peer, self.local), link, None, body)?;
+        flow.credits.spend();
+        self.peer.counters.bytes_sent += payload.len() as u64;
+        self.peer.counters.completed += 1;
+        Ok(true)
     }
 
     /// Each of these three returns whether it has moved a transfer on.

@@ -15,7 +15,7 @@ macro_rules! numbers {
     ($($type:ident),+) => {
         impl Reader<'_> {$(
             /// Reads a number.
-            #[inline]
+            #[inline(always)]
             pub fn $type(&mut self) -> Result<$type, Violation> {
                 let value = $type::from_le_bytes(self.array()?);
                 Ok(if self.is_big_endian { value.swap_bytes() } else { value })
@@ -24,7 +24,7 @@ macro_rules! numbers {
 
         impl Writer<'_> {$(
             /// Writes a number.
-            #[inline]
+            #[inline(always)]
             pub fn $type(&mut self, value: $type) -> &mut Self {
                 self.bytes(&value.to_le_bytes())
             }
@@ -36,7 +36,7 @@ numbers!(u8, u16, u32, i32, u64);
 
 impl<'a> Reader<'a> {
     /// Reads little-endian fields.
-    #[inline]
+    #[inline(always)]
     pub fn new(bytes: &'a [u8]) -> Self {
         Self {
             rest: bytes,
@@ -45,7 +45,7 @@ impl<'a> Reader<'a> {
     }
 
     /// Reads past `magic`, and on in the order that it is in.
-    #[inline]
+    #[inline(always)]
     pub fn after_magic(bytes: &'a [u8], magic: u32) -> Result<Self, Violation> {
         let mut this = Self::new(bytes);
         let found = this.u32()?;
@@ -61,13 +61,13 @@ impl<'a> Reader<'a> {
     }
 
     /// Reads eight bytes that only their maker interprets. [`Writer::u64`] writes them back.
-    #[inline]
+    #[inline(always)]
     pub fn cookie(&mut self) -> Result<u64, Violation> {
         self.array().map(u64::from_le_bytes)
     }
 
     /// Splits off the next `len` bytes.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, len: usize) -> Result<Self, Violation> {
         let (taken, rest) = self.rest.split_at_checked(len).ok_or(Violation::Length)?;
         self.rest = rest;
@@ -78,12 +78,12 @@ impl<'a> Reader<'a> {
     }
 
     /// What has not been read.
-    #[inline]
+    #[inline(always)]
     pub fn rest(&self) -> &'a [u8] {
         self.rest
     }
 
-    #[inline]
+    #[inline(always)]
     fn array<const N: usize>(&mut self) -> Result<[u8; N], Violation> {
         let (array, rest) = self.rest.split_first_chunk().ok_or(Violation::Length)?;
         self.rest = rest;
@@ -99,13 +99,13 @@ pub struct Writer<'a> {
 
 impl<'a> Writer<'a> {
     /// Writes from the start of `buffer`.
-    #[inline]
+    #[inline(always)]
     pub fn new(buffer: &'a mut [u8]) -> Self {
         Self { buffer, len: 0 }
     }
 
     /// Writes `bytes`, if they fit.
-    #[inline]
+    #[inline(always)]
     pub fn bytes(&mut self, bytes: &[u8]) -> &mut Self {
         let end = self.len.saturating_add(bytes.len());
         if let Some(place) = self.buffer.get_mut(self.len..end) {
@@ -116,7 +116,7 @@ impl<'a> Writer<'a> {
     }
 
     /// What has been written, unless some of it did not fit.
-    #[inline]
+    #[inline(always)]
     pub fn finish(self) -> Option<&'a mut [u8]> {
         self.buffer.get_mut(..self.len)
     }

@@ -86,7 +86,7 @@ impl Header {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn read(message: &mut Reader<'_>) -> Result<Self, Violation> {
         let mut fields = Reader::new(message.take(Self::LEN)?.rest());
         let (to, from) = (Nid(fields.u64()?), Nid(fields.u64()?));
@@ -132,7 +132,7 @@ impl Header {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn write(&self, out: &mut Writer<'_>) {
         let pair = |low: u32, high: u32| u64::from(low) | (u64::from(high) << 32);
         let (kind, words) = match self.action {

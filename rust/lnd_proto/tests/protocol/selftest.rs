@@ -146,6 +146,14 @@ impl Lustre {
         self.put(52, field(request, PAYLOAD + BODY, 8), &reply)
     }
 
+    /// Waits for member 0 to remove its session, which it must not do at once.
+    fn dismiss(&mut self, sent: &[Vec<u8>]) {
+        assert!(sent.is_empty());
+        self.cluster.run_for(SECOND);
+        let sent = self.receive();
+        self.serve(REMOVE, &sent, &[]);
+    }
+
     /// Has member 0 start a load of one operation, and answers its greeting as Lustre does.
     fn greet(&mut self, load: Load) -> (Reports, Vec<Vec<u8>>) {
         let nid = nid(RAW);
@@ -394,6 +402,7 @@ fn the_client_judges_what_lustre_sends() {
         (WORD, 0, false, None),
         (WORD, 0, true, None),
         (0, 0, true, Some("corrupt")),
+        (0, 0, false, Some("corrupt")),
         (WORD, 22, true, Some("remote")),
     ];
     for is_big_endian in [false, true] {
@@ -404,12 +413,16 @@ fn the_client_judges_what_lustre_sends() {
             let data = server.lay_out(&[(8, WORD), (8, last)]);
             let mut sent = Vec::new();
             for is_reply in [is_reply_first, !is_reply_first] {
+                if status == 0 {
+                    server.cluster.run_for(SECOND);
+                    assert!(server.receive().is_empty(), "removed in mid-call");
+                }
                 sent.extend(match is_reply {
                     true => server.serve(BULK, &request, &[(4, status)]),
                     false => server.put(52, bits, &data),
                 });
             }
-            server.serve(REMOVE, &sent, &[]);
+            server.dismiss(&sent);
             let outcome = error.map_or(Ok(()), |it| Err(it.into()));
             assert_eq!(reports.outcome(), Some(outcome));
         }
@@ -418,7 +431,7 @@ fn the_client_judges_what_lustre_sends() {
     let mut server = Lustre::new(Settings::default(), false);
     let (reports, request) = server.admit(calls(Kind::Ping, 0, 1));
     let sent = server.serve(PING, &request, &[(4, 0), PING_BODY[0], PING_BODY[1]]);
-    server.serve(REMOVE, &sent, &[]);
+    server.dismiss(&sent);
     assert_eq!(reports.outcome(), Some(Err("protocol".into())));
 }
 
