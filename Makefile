@@ -4,7 +4,7 @@
 #   make modules_install    install them
 #   make swap_install       install the ipoib-rs command, which puts them in place of ib_ipoib
 #   make deb                build a DKMS package of both, and one of lndctl, into build/
-#   make demo | test | test-package | bench | soak
+#   make demo | test | test-package | test-lustre | bench | soak
 #                           these fetch their own toolchain and kernel, and run in a VM
 
 KDIR ?= /lib/modules/$(shell uname -r)/build
@@ -17,7 +17,7 @@ kdir = $(if $(wildcard $(KDIR)/rust/libkernel.rmeta),$(KDIR),$(METADATA_DIR)/$(r
 llvm = $(shell grep -qs '^CONFIG_LD_IS_LLD=y' "$(KDIR)/include/config/auto.conf" && echo LLVM=1)
 kbuild = $(MAKE) --no-print-directory -C "$(kdir)" M="$(CURDIR)" $(llvm)
 
-.PHONY: modules modules_install swap_install clippy kdir clean deb demo test test-package bench soak
+.PHONY: modules modules_install swap_install clippy kdir clean deb demo test test-package test-lustre bench soak
 
 modules: kdir
 	@mkdir -p "$(out)"
@@ -56,6 +56,9 @@ test:
 
 test-package:
 	@scripts/test-package $(if $(T),"$$T")
+
+test-lustre:
+	@scripts/test-lustre $(if $(T),"$$T")
 
 bench:
 	@scripts/bench $(if $(SUITE),--suite "$$SUITE") $(if $(filter-out 0,$(CHECK)),--check)

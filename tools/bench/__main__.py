@@ -11,7 +11,7 @@ from pathlib import Path
 
 from vm import CHECKOUT, VmError, build_image
 
-from . import gang, ipoib, lnd, user
+from . import gang, ipoib, lnd, lustre, user
 from .chart import draw
 from .profile import profile
 from .results import DRIVERS, OURS, BenchError, Result, Run
@@ -134,7 +134,8 @@ def execute(options: argparse.Namespace) -> None:
     elif options.suite in COMPARISONS:
         if options.profile or options.driver:
             raise BenchError("--profile and --driver are for the ipoib suite")
-        chosen = select(COMPARISONS[options.suite], options.rows or ["*"])
+        optional = lustre.rows() if options.suite == "lnd" else []
+        chosen = select([*COMPARISONS[options.suite], *optional], options.rows or ["*"])
         if options.list:
             print(*(row.name for row in chosen), sep="\n")
         else:
