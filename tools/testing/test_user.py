@@ -180,13 +180,15 @@ def test_user_file_is_striped_and_needs_its_own_stripes(roce_lnds):
             for it in ("big", "small")
         ),
         "sizes=$(stat -c %s {served,other,third}/big); rm copy",
-        failing(move("get", nids[:2], "big copy")),
+        *(failing(move("get", nids[:count], "big copy")) for count in (1, 2)),
         "cp third/small third/big",
         failing(move("get", nids, "big copy")),
         "[[ ! -e copy ]]; echo $sizes",
     )
     assert [it["completed"] for it in json.loads(load)["stripes"]] == [2, 2, 2]
-    assert_said(said, "big: it is one of 3 stripes", f"{third.nid}: big: .* not stored together")
+    assert_said(
+        said, *["big: it is one of 3 stripes"] * 2, f"{third.nid}: big: .* not stored together"
+    )
     assert sizes.split() == [str(4096 + it) for it in (2 * PIECE, PIECE + 5, PIECE)]
 
 

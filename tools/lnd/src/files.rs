@@ -6,6 +6,7 @@
 //! name. The servers know nothing of that.
 
 mod client;
+mod coverage;
 mod directory;
 mod partial;
 mod protocol;

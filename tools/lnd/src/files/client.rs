@@ -91,20 +91,15 @@ pub fn get<S: Service>(
     let mut sink = create_anywhere(file).map_err(local)?;
 
     let mut session = Session::new(peer, remote);
-    let (servers, layout) = match remote.servers[..] {
-        [nid] => {
-            let size = session.command(nid, Command::Read, 0)?;
-            (vec![nid], Layout { size, count: 1 })
-        }
-        _ => open_stripes(&mut session, &remote.servers)?,
-    };
+    let (servers, layout) = open_stripes(&mut session, &remote.servers)?;
     let write = |bytes: &mut [u8], at| sink.write(bytes, at).map_err(local);
     session.stream(&servers, layout, Direction::Get, write, progress)?;
-    sink.commit().map_err(local)?;
+    sink.commit(layout.size).map_err(local)?;
     Ok(layout.size)
 }
 
-/// Checks that the servers have all the stripes of one file, and puts them in order.
+/// Checks that the servers have all the stripes of one file, and puts them in order. A lone
+/// server must have a plain file.
 fn open_stripes<S: Service>(
     session: &mut Session<'_, S>,
     servers: &[Nid],
@@ -114,6 +109,9 @@ fn open_stripes<S: Service>(
     for &nid in servers {
         let size = session.command(nid, Command::Read, 0)?;
         let header = session.get_header(nid)?;
+        if header.is_none() && servers.len() == 1 {
+            return Ok((vec![nid], Layout { size, count: 1 }));
+        }
         let refuse = |why: &str| session.refusal(nid, why);
         let header = header.ok_or_else(|| refuse("it is not a stripe"))?;
         let (layout, stripe) = (header.layout, header.stripe as usize);

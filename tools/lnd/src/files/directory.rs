@@ -16,7 +16,7 @@ use rustix::{
 
 use super::partial::{not_regular, Partial};
 
-const PLACE: OFlags = OFlags::PATH.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
+const PLACE: OFlags = OFlags::DIRECTORY.union(OFlags::CLOEXEC);
 /// Opening a FIFO must not wait for a writer.
 const READING: OFlags = OFlags::NONBLOCK
     .union(OFlags::NOCTTY)
@@ -116,14 +116,14 @@ mod tests {
     fn a_file_is_replaced_whole_or_not_at_all() {
         let (top, directory) = site();
         let path = top.path().join("served/sub/file");
-        fs::set_permissions(&path, Permissions::from_mode(0o600)).unwrap();
+        fs::set_permissions(&path, Permissions::from_mode(0o662)).unwrap();
         for (commits, contents) in [(false, "old"), (true, "newer")] {
             let mut partial = directory.create(Path::new("sub/file")).unwrap();
             partial.write(b"newer", 0).unwrap();
-            commits.then(move || partial.commit().unwrap());
+            commits.then(move || partial.commit(5).unwrap());
             assert_eq!(fs::read_to_string(&path).unwrap(), contents);
             assert_eq!(fs::read_dir(path.parent().unwrap()).unwrap().count(), 1);
-            assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+            assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o662);
         }
     }
 }

@@ -14,6 +14,8 @@ use rustix::{
     io::Errno,
 };
 
+use super::coverage::Coverage;
+
 /// Syncing this often keeps the last sync well within the deadline of a message.
 const SYNC_INTERVAL: u64 = 64 << 20;
 
@@ -28,34 +30,41 @@ pub(super) struct Partial {
     hidden_name: String,
     name: OsString,
     written: u64,
+    coverage: Coverage,
 }
 
 impl Partial {
     /// It will replace a regular file of that name, whose permissions it takes.
     pub(super) fn create(directory: OwnedFd, name: &OsStr) -> io::Result<Self> {
-        let mode = match fs::statat(&directory, name, AtFlags::SYMLINK_NOFOLLOW) {
-            Ok(old) if FileType::from_raw_mode(old.st_mode) == FileType::RegularFile => old.st_mode,
+        let old_mode = match fs::statat(&directory, name, AtFlags::SYMLINK_NOFOLLOW) {
+            Ok(old) if FileType::from_raw_mode(old.st_mode) == FileType::RegularFile => {
+                Some(old.st_mode)
+            }
             Ok(_) => return Err(not_regular()),
-            Err(Errno::NOENT) => 0o666,
+            Err(Errno::NOENT) => None,
             Err(errno) => return Err(errno.into()),
         };
         let hidden_name = format!(".lndctl-{:016x}", super::random());
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        let mode = Mode::from_raw_mode(mode & 0o777);
-        Ok(Self {
+        let mode = Mode::from_raw_mode(old_mode.unwrap_or(0o666) & 0o777);
+        let this = Self {
             file: fs::openat(&directory, &hidden_name, flags, mode)?.into(),
             directory,
             hidden_name,
             name: name.into(),
             written: 0,
-        })
-    }
-
-    pub(super) fn written(&self) -> u64 {
-        self.written
+            coverage: Coverage::default(),
+        };
+        if old_mode.is_some() {
+            // The umask may have taken some.
+            fs::fchmod(&this.file, mode)?;
+        }
+        Ok(this)
     }
 
     pub(super) fn write(&mut self, bytes: &[u8], offset: u64) -> io::Result<()> {
+        self.coverage
+            .add(offset..offset.saturating_add(bytes.len() as u64))?;
         self.file.write_all_at(bytes, offset)?;
         let syncs = self.written / SYNC_INTERVAL;
         self.written += bytes.len() as u64;
@@ -65,15 +74,14 @@ impl Partial {
         }
     }
 
-    pub(super) fn commit(self) -> io::Result<()> {
+    pub(super) fn commit(self, size: u64) -> io::Result<()> {
+        if !self.coverage.is_whole(size) {
+            return Err(io::Error::other("the file has not arrived whole"));
+        }
         self.file.sync_all()?;
         let directory = &self.directory;
-        Ok(fs::renameat(
-            directory,
-            &self.hidden_name,
-            directory,
-            &self.name,
-        )?)
+        fs::renameat(directory, &self.hidden_name, directory, &self.name)?;
+        Ok(fs::fsync(directory)?)
     }
 }
 

@@ -114,15 +114,13 @@ impl Server {
             }
             Command::Commit => {
                 let state = self.state(put)?;
-                let incomplete = State::Ended(Err("the file has not arrived whole".into()));
-                match mem::replace(state, incomplete) {
-                    State::Writing(partial, size) if partial.written() == size => {
-                        let stored = partial.commit().map(|()| State::Ended(Ok(size)));
-                        *state = stored.unwrap_or_else(State::from);
+                *state = match mem::replace(state, State::Ended(Ok(0))) {
+                    State::Writing(partial, size) => {
+                        let stored = partial.commit(size).map(|()| State::Ended(Ok(size)));
+                        stored.unwrap_or_else(State::from)
                     }
-                    State::Writing(..) => (),
-                    other => *state = other,
-                }
+                    other => other,
+                };
             }
             Command::Close => drop(self.transfers.remove(&key)),
         }
@@ -288,6 +286,16 @@ mod tests {
             assert_eq!(fs::read_dir(&site.top).unwrap().count(), len / 10);
         }
         assert_eq!(fs::read(site.top.path().join("file")).unwrap(), [0; 10]);
+    }
+
+    #[test]
+    fn a_piece_that_comes_twice_does_not_stand_for_another() {
+        let mut site = Site::new();
+        site.command(PEER, 1, Command::Write, 10).unwrap();
+        assert_eq!([site.pretend(PEER, 0, 5), site.pretend(PEER, 0, 5)], [5, 0]);
+        let refusal = site.command(PEER, 1, Command::Commit, 0);
+        assert!(refusal.unwrap_err().contains("overlap"));
+        assert_eq!(fs::read_dir(&site.top).unwrap().count(), 0);
     }
 
     #[test]

@@ -100,7 +100,7 @@ impl<'a, S: Service> Session<'a, S> {
     }
 
     pub(super) fn get_header(&mut self, nid: Nid) -> Result<Option<Header>> {
-        let bytes = self.peer.get(nid, self.at(DATA, 0), HEADER)?;
+        let bytes = self.peer.get(nid, self.at(DATA, 0), Header::FIELDS)?;
         Ok(Header::decode(&bytes))
     }
 

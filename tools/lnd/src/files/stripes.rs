@@ -2,7 +2,10 @@
 
 //! Where the pieces of a file lie on its servers.
 
-use lnd_proto::wire::{Reader, Writer};
+use lnd_proto::{
+    control::Nids,
+    wire::{Reader, Writer},
+};
 
 /// Two for each of seven servers fit the usual limit on locked memory.
 pub(super) const PIECE: usize = 512 << 10;
@@ -72,6 +75,9 @@ pub(super) struct Header {
 }
 
 impl Header {
+    /// The bytes before the padding.
+    pub(super) const FIELDS: usize = MAGIC.len() + 32;
+
     pub(super) fn encode(&self) -> [u8; HEADER] {
         let mut bytes = [0; HEADER];
         let mut out = Writer::new(&mut bytes);
@@ -84,7 +90,7 @@ impl Header {
         let mut fields = Reader::new(bytes.strip_prefix(MAGIC)?);
         let mut next = || fields.u64().ok();
         let (generation, size, count, stripe) = (next()?, next()?, next()?, next()?);
-        (stripe < count).then_some(Self {
+        (stripe < count && (2..=Nids::MAX as u64).contains(&count)).then_some(Self {
             generation,
             layout: Layout { size, count },
             stripe,
