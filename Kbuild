@@ -4,13 +4,14 @@
 # links its own copy and stands alone.
 crates := sys support sendring netdev rdma
 libraries := rust/sys/inlines.o $(crates:%=rust/%/lib.o)
+lnd_libraries := $(libraries) rust/lnd_proto/lib.o rust/channel/lib.o
 
 obj-m += ipoib_rs.o
 ipoib_rs-y := rust/ipoib/ipoib.o rust/sys/trace.o $(libraries)
 CFLAGS_rust/sys/trace.o += -I$(src)/rust/sys -Wno-missing-prototypes -Wno-missing-declarations
 
 obj-m += lnd_rs.o
-lnd_rs-y := rust/lnd/lnd.o $(libraries) rust/lnd_proto/lib.o rust/channel/lib.o
+lnd_rs-y := rust/lnd/lnd.o $(lnd_libraries)
 
 obj-m += ib_hwsim.o
 ib_hwsim-y := rust/hwsim/hwsim.o rust/sys/inlines.o $(patsubst %,rust/%/lib.o,sys support provider)
@@ -22,8 +23,11 @@ ipoib_rs_kunit-y := tests-kunit/suites.o $(libraries) rust/lnd_proto/lib.o
 obj-m += ib_probe.o
 ib_probe-y := tests-kunit/probe/probe.o rust/sys/inlines.o $(patsubst %,rust/%/lib.o,sys support)
 
+obj-m += lnd_rogue.o
+lnd_rogue-y := tests-kunit/lnd_rogue/lnd_rogue.o $(lnd_libraries)
+
 obj-m += cm_probe.o
-cm_probe-y := tests-kunit/cm_probe/cm_probe.o rust/sys/inlines.o $(patsubst %,rust/%/lib.o,sys support)
+cm_probe-y := tests-kunit/cm_probe/cm_probe.o $(libraries)
 endif
 
 # $(call imports,OBJECT,CRATES)
@@ -51,7 +55,8 @@ $(eval $(call imports,rust/hwsim/hwsim.o,sys support provider))
 $(eval $(call imports,rust/ipoib/ipoib.o,$(crates)))
 $(eval $(call imports,rust/lnd/lnd.o,$(crates) lnd_proto channel))
 $(eval $(call imports,tests-kunit/suites.o,$(crates) lnd_proto))
+$(eval $(call imports,tests-kunit/lnd_rogue/lnd_rogue.o,$(crates) lnd_proto channel))
 $(eval $(call imports,tests-kunit/probe/probe.o,sys support))
-$(eval $(call imports,tests-kunit/cm_probe/cm_probe.o,sys support))
+$(eval $(call imports,tests-kunit/cm_probe/cm_probe.o,$(crates)))
 
 include $(src)/rust/sys/bindgen.mk

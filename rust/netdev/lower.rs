@@ -23,6 +23,13 @@ impl Namespace {
         Self(unsafe { NonNull::new_unchecked(sys::get_net(&raw mut sys::init_net)) })
     }
 
+    /// The one that the caller has open as `fd`.
+    pub fn from_fd(fd: i32) -> Result<Self> {
+        // SAFETY: Any number is allowed. The call returns a reference.
+        let raw = kernel::error::from_err_ptr(unsafe { sys::get_net_ns_by_fd(fd) })?;
+        NonNull::new(raw).map(Self).ok_or(EINVAL)
+    }
+
     /// Takes a reference, unless the namespace is being destroyed.
     ///
     /// # Safety

@@ -9,8 +9,8 @@
 #[expect(unsafe_code)]
 mod handshake;
 
-use handshake::Namespace;
 use kernel::prelude::*;
+use netdev::lower::Namespace;
 
 module! {
     type: Probe,

@@ -11,33 +11,17 @@ use kernel::{
         Completion,
     },
 };
+use netdev::lower::Namespace;
 
 const PORT: &CStr = c"7471";
 const TIMEOUT_MILLIS: c_ulong = 30_000;
 
-/// A reference to a network namespace.
-pub(crate) struct Namespace(*mut sys::net);
-
-impl Namespace {
-    pub(crate) fn from_fd(fd: i32) -> Result<Self> {
-        // SAFETY: Any number is allowed.
-        from_err_ptr(unsafe { sys::get_net_ns_by_fd(fd) }).map(Self)
-    }
-
-    fn parse(&self, text: &CStr) -> Result<sys::__kernel_sockaddr_storage> {
-        let (family, mut address) = (sys::AF_UNSPEC as u16, Default::default());
-        let (text, port) = (text.as_char_ptr(), PORT.as_char_ptr());
-        // SAFETY: We hold the namespace, and both strings are terminated.
-        to_result(unsafe { sys::inet_pton_with_scope(self.0, family, text, port, &mut address) })?;
-        Ok(address)
-    }
-}
-
-impl Drop for Namespace {
-    fn drop(&mut self) {
-        // SAFETY: The reference is ours.
-        unsafe { sys::put_net(self.0) }
-    }
+fn parse(namespace: &Namespace, text: &CStr) -> Result<sys::__kernel_sockaddr_storage> {
+    let (family, mut address) = (sys::AF_UNSPEC as u16, Default::default());
+    let (net, text, port) = (namespace.as_raw(), text.as_char_ptr(), PORT.as_char_ptr());
+    // SAFETY: We hold the namespace, and both strings are terminated.
+    to_result(unsafe { sys::inet_pton_with_scope(net, family, text, port, &mut address) })?;
+    Ok(address)
 }
 
 /// What the event handler has seen. It outlives every identifier.
@@ -97,7 +81,7 @@ impl<'a> Id<'a> {
         // SAFETY: We hold the namespace, and `progress` is borrowed until `drop` has ended events.
         let raw = from_err_ptr(unsafe {
             sys::__rdma_create_kernel_id(
-                namespace.0,
+                namespace.as_raw(),
                 Some(Progress::handle),
                 ptr::from_ref(progress).cast_mut().cast(),
                 sys::RDMA_PS_TCP,
@@ -131,8 +115,8 @@ impl Drop for Listener<'_> {
 
 /// Connects to `address`, and returns the index of the server's interface that took the request.
 pub(crate) fn perform(client: &Namespace, server: &Namespace, address: &CStr) -> Result<i32> {
-    let destination = client.parse(address)?;
-    let mut wildcard = server.parse(c"::")?;
+    let destination = parse(client, address)?;
+    let mut wildcard = parse(server, c"::")?;
     let progress = pin_init!(Progress {
         ended <- Completion::new(),
         interface: Atomic::new(0),

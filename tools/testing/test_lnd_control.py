@@ -119,4 +119,6 @@ def test_tshark_decodes_lnd_traffic(roce_lnds, tmp_path):
     assert set(re.findall(r"IBLND_MSG_(\w+)", decoded)) == set(names.split())
     assert set(re.findall(r"Message type: (\w+)", decoded)) >= {"ACK", "GET", "PUT", "REPLY"}
     assert f"lnd address: {near.address}" in decoded
-    assert not re.findall(r"Malformed|Expert Info.*", decoded)
+    # It flags the payload of every small PUT to a portal that it does not know, Lustre's too.
+    flagged = re.findall(r"Expert Info.*", decoded)
+    assert [it for it in flagged if "msg_type:1 ib_type:d1" not in it] == []

@@ -1,6 +1,7 @@
 """Whatever happens in mid-transfer, each operation ends once, with a name, and traffic resumes."""
 
 import json
+import re
 from contextlib import contextmanager
 
 import pytest
@@ -154,6 +155,23 @@ def test_lnd_crossing_connects(lnds):
     both = near.guest.run(f"{near.pinging(far)} & {far.pinging(near)}; wait $!")
     assert [json.loads(line)["pings"][0]["ok"] for line in both.splitlines()] == [True, True]
     assert near.peer(far)["counters"]["rejects"] == far.peer(near)["counters"]["rejects"] == 0
+
+
+def test_lnd_rogue_peer_loses_its_own_connection_and_nothing_else(lnds):
+    """It also offers a sink of the 100 fragments that it has negotiated, and one of 101."""
+    bystander, victim, rogue = lnds
+    victim.guest.run(f"{bystander.adding()}; {victim.adding()}; {bystander.pinging(victim)}")
+    victim.guest.run(f"""
+        modprobe lnd_rogue namespace_fd=9 me={rogue.nid} peer={victim.nid} \\
+            9</run/netns/{rogue.node.name}
+        rmmod lnd_rogue
+    """)
+    outcomes = dict(re.findall(r"lnd_rogue: (\w+): (status.*|closed)", "\n".join(victim.guest.log())))
+    assert outcomes.pop("exactly") == "status 10000, 10000 bytes right"
+    assert outcomes.pop("one_more") == "status -90, 0 bytes right"
+    assert list(outcomes.values()) == ["closed"] * 12
+    assert bystander.bench("put", victim, size="8k", count=4, verify=True)["ok"]
+    assert victim.peer(bystander)["counters"]["connects"] == 1
 
 
 def test_lnd_faults_of_the_adapter(ib_lnds, ib_fabric):
