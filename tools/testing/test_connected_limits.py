@@ -13,6 +13,7 @@ from .harness.hwsim import DEFAULT_PARTITION
 from .harness.infiniband import SimulatedFabric
 from .harness.node import Counters
 from .harness.offloads import checksum_errors
+from .harness.roce import adding_port, rdma_device
 
 BIG = 30000
 
@@ -159,6 +160,24 @@ def test_traffic_resumes_after_each_fault(timed_infiniband):
     assert opened == sorted(set(opened))
     assert [receiver["qp_recoveries"] for _, receiver in steps][-3:] == [0, 1, 1]
     assert not steps[-1][0].nonzero("tx_oversized", "qp_recoveries")
+
+
+@pytest.mark.timed
+def test_traffic_resumes_after_a_peer_restarts_unnoticed(roce):
+    """It has its old address, so only the failure of our connection can tell."""
+    near, far = connect(roce)
+    restart = f"""
+        {near.inside("nft")} 'add table netdev deaf
+            add chain netdev deaf in {{ type filter hook ingress device eth0 priority 0; }}
+            add rule netdev deaf in udp dport 4791 drop'
+        {far.inside(f"rdma link del {rdma_device(far)}")}; {adding_port(far)}; sleep 1
+        {setting_mode(far, "connected")}
+        {far.ip_batch(f"address add {far.ipv4}/24 dev ib0", "link set ib0 up")}
+        {near.inside("nft flush ruleset")}
+        {pinging(far, near.ipv4, BIG, seconds=60)}
+    """
+    near.guest.run(pinging(far, near.ipv4, BIG) + restart * 3)
+    assert near.counters()["cm_errors"] > 0
 
 
 def test_a_connection_that_closes_takes_no_buffers_with_it(timed_infiniband):

@@ -166,7 +166,9 @@ def test_lnd_rogue_peer_loses_its_own_connection_and_nothing_else(lnds):
             9</run/netns/{rogue.node.name}
         rmmod lnd_rogue
     """)
-    outcomes = dict(re.findall(r"lnd_rogue: (\w+): (status.*|closed)", "\n".join(victim.guest.log())))
+    outcomes = dict(
+        re.findall(r"lnd_rogue: (\w+): (status.*|closed)", "\n".join(victim.guest.log()))
+    )
     assert outcomes.pop("exactly") == "status 10000, 10000 bytes right"
     assert outcomes.pop("one_more") == "status -90, 0 bytes right"
     assert list(outcomes.values()) == ["closed"] * 12

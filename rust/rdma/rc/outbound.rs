@@ -94,8 +94,9 @@ impl Outbound {
             remote_cm_response_timeout: RESPONSE_TIMEOUT,
             local_cm_response_timeout: RESPONSE_TIMEOUT,
             max_cm_retries: REQUEST_RETRIES,
-            // RFC 4755 leaves loss to the protocols above, but on Ethernet it is common.
-            retry_count: if port.is_infiniband() { 0 } else { 7 },
+            // RFC 4755 leaves loss to the protocols above, but on Ethernet it is common. Soft-RoCE
+            // takes seven to mean for ever, and would never notice that a peer has restarted.
+            retry_count: if port.is_infiniband() { 0 } else { 6 },
             // `ib_ipoib` would hand any other count back, with a pause of 655 ms for each.
             rnr_retry_count: 0,
             ..Default::default()
