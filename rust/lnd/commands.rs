@@ -5,7 +5,7 @@
 use kernel::{prelude::*, sync::Arc};
 use lnd_proto::{
     control::{
-        Client, Cursor, Failure, Report, Request, Selection, FAMILY, MAX_ATTRIBUTES,
+        Client, Cursor, Failure, NewNetwork, Report, Request, Selection, FAMILY, MAX_ATTRIBUTES,
         PEERS_PER_REQUEST,
     },
     wire::Writer,
@@ -37,10 +37,12 @@ impl Client for Caller {
 }
 
 impl Caller {
+    #[inline(never)]
     fn fail(mut self, failure: impl Into<Failure>) {
         self.report(&Report::Failure(failure.into()));
     }
 
+    #[inline(never)]
     fn end(mut self, next: Option<Nid>) {
         self.report(&Report::End(Cursor { next, gang: 0 }));
     }
@@ -57,6 +59,7 @@ impl Family for Registry {
     const NAME: &'static CStr = FAMILY;
     const COMMANDS: &'static [u8] = Request::COMMANDS;
 
+    #[inline(never)]
     fn is_public(command: u8) -> bool {
         matches!(
             Request::decode(command, &[]),
@@ -66,14 +69,12 @@ impl Family for Registry {
 
     fn handle(&self, command: u8, attributes: &[u8], requester: Requester) {
         let namespace = &requester.namespace().clone();
-        let mut caller = Caller(requester);
+        let caller = Caller(requester);
         match &Request::decode(command, attributes) {
             None => caller.fail(Error::Invalid {
                 what: "the request is malformed",
             }),
-            Some(Request::AddNetwork(new)) => {
-                caller.report(&self.add(namespace, new).into());
-            }
+            Some(Request::AddNetwork(new)) => self.create(namespace, new, caller),
             Some(Request::DeleteNetwork(selection)) => self.delete(namespace, selection, caller),
             Some(Request::ShowNetworks(selection)) => {
                 self.show_networks(namespace, selection, caller)
@@ -94,7 +95,16 @@ impl Family for Registry {
     }
 }
 
+// Reports are large, so each of these keeps its own off the stack of the others.
 impl Registry {
+    #[inline(never)]
+    fn create(&self, namespace: &Namespace, new: &NewNetwork, caller: Caller) {
+        match self.add(namespace, new) {
+            Ok(()) => caller.end(None),
+            Err(failure) => caller.fail(failure),
+        }
+    }
+
     #[inline(never)]
     fn delete(&self, namespace: &Namespace, selection: &Selection, caller: Caller) {
         let is_doomed = |it: &Network| it.namespace == *namespace && is_selected(it, selection);

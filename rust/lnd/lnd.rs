@@ -13,6 +13,7 @@ use netdev::genl;
 use rdma::client;
 use support::work::Worker;
 
+mod alarm;
 mod commands;
 mod fabric;
 mod network;

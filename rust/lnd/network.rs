@@ -3,7 +3,7 @@
 //! A network: one node of the protocol, and the worker that turns it.
 
 use channel::Endpoint;
-use core::{net::SocketAddrV4, time::Duration};
+use core::net::SocketAddrV4;
 use kernel::{
     new_mutex,
     prelude::*,
@@ -12,6 +12,7 @@ use kernel::{
 };
 use lnd_proto::{
     control::{NetworkStatus, NewNetwork, Text},
+    fabric::Fabric,
     tunables::Tunables,
     wire::Incarnation,
     Nid,
@@ -23,9 +24,14 @@ use support::{
     work::{Job, Waker, Worker},
 };
 
-use crate::{commands::Caller, fabric::Verbs};
+use crate::{alarm::Alarm, commands::Caller, fabric::Verbs};
 
 pub(crate) type Node = lnd_proto::node::Node<Verbs, Caller>;
+
+struct Live {
+    node: Node,
+    alarm: Alarm,
+}
 
 #[pin_data]
 pub(crate) struct Network {
@@ -34,14 +40,14 @@ pub(crate) struct Network {
     pub(crate) namespace: Namespace,
     /// Gone once the network has been removed.
     #[pin]
-    node: Mutex<Option<KBox<Node>>>,
+    live: Mutex<Option<KBox<Live>>>,
     waker: Arc<Waker>,
 }
 
 impl Network {
     /// Runs `action`, and then a turn, unless the network has been removed.
     pub(crate) fn with_node<R>(&self, action: impl FnOnce(Option<&mut Node>) -> R) -> R {
-        let result = action(self.node.lock().as_deref_mut());
+        let result = action(self.live.lock().as_deref_mut().map(|it| &mut it.node));
         self.waker.wake();
         result
     }
@@ -49,19 +55,18 @@ impl Network {
     pub(crate) fn status(&self) -> Option<NetworkStatus> {
         Some(NetworkStatus {
             interface: self.interface,
-            ..self.node.lock().as_ref()?.status()
+            ..self.live.lock().as_ref()?.node.status()
         })
     }
 }
 
 impl Job for Network {
     fn run(self: &Arc<Self>) -> Option<Delta> {
-        let pause = self.node.lock().as_deref_mut()?.turn(&mut ())?;
-        if pause == Duration::ZERO {
-            self.waker.wake();
-            return None;
-        }
-        Some(Delta::from_millis(pause.as_millis().try_into().ok()?))
+        let mut live = self.live.lock();
+        let Live { node, alarm } = live.as_deref_mut()?;
+        let pause = node.turn(&mut ())?;
+        alarm.ring_within(pause, node.fabric().now());
+        None
     }
 }
 
@@ -94,15 +99,16 @@ impl Running {
             nid: new.nid,
             stamp: support::micros_since_epoch().max(1),
         };
-        let node = KBox::new(
-            Node::new(Verbs::new(endpoint, flags), me, tunables),
-            GFP_KERNEL,
-        )?;
+        let live = Live {
+            node: Node::new(Verbs::new(endpoint, flags), me, tunables),
+            alarm: Alarm::new(waker.clone())?,
+        };
+        let live = KBox::new(live, GFP_KERNEL)?;
         let network = pin_init!(Network {
             nid: new.nid,
             interface: new.interface,
             namespace: namespace.clone(),
-            node <- new_mutex!(Some(node)),
+            live <- new_mutex!(Some(live)),
             waker,
         });
         let network = Arc::pin_init(network, GFP_KERNEL)?;
@@ -117,9 +123,9 @@ impl Running {
 
 impl Drop for Running {
     fn drop(&mut self) {
-        let node = self.network.node.lock().take();
-        if let Some(mut node) = node {
-            node.shut_down(&mut ());
+        let live = self.network.live.lock().take();
+        if let Some(mut live) = live {
+            live.node.shut_down(&mut ());
         }
     }
 }

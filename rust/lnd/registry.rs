@@ -80,6 +80,7 @@ impl Registry {
     }
 
     #[allow(clippy::result_large_err)]
+    #[inline(never)]
     pub(crate) fn add(&self, namespace: &Namespace, new: &NewNetwork) -> Result<(), Failure> {
         let what = "a network's NID must be of the o2ib kind";
         let name = new

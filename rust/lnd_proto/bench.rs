@@ -74,6 +74,8 @@ pub(crate) fn serve<M: Memory>(
     offer: &Offer,
 ) -> Result<Span<M::Buffer>, Error> {
     match offer.put_data {
+        // A peer need not fill the sink, and could probe its old contents by what the ACK counts.
+        Some(_) if offer.at.bits != 0 => pool.zeros(offer.at.offset, offer.length),
         Some(_) => pool.scratch(offer.at.offset, offer.length),
         None => source(pool, offer.at, offer.length),
     }
