@@ -1,6 +1,6 @@
 """Installing on Debian 13, with no checkout and no network. `make test-package` runs these.
 
-Each compiles the kernel's Rust crates and the modules in a guest.
+The guest's root has the objects of both builds already: see scripts/env/site-compile.
 """
 
 import os
@@ -11,9 +11,8 @@ import pytest
 
 from vm import CHECKOUT, Disk, Machine, build_image
 
-from .harness.site import SEND_QUEUE_SIZE, Site, build_package
+from .harness.site import SEND_QUEUE_SIZE, Site
 
-BUILDING = 4 * 3600
 INSTALLING = 1800
 
 
@@ -59,8 +58,9 @@ def driver_of_initramfs(site):
 
 
 def test_package(site, share):
-    package = build_package(share)
-    output = apt(site, f"install {package}", BUILDING)
+    (built,) = CHECKOUT.glob("build/ipoib-rs-dkms_*.deb")
+    package = shutil.copy(built, share)
+    output = apt(site, f"install {package}", INSTALLING)
     assert dkms_status(site).endswith(": installed"), site.guest.run(
         "tail -n 40 /var/lib/dkms/ipoib-rs/*/build/make.log"
     )
@@ -94,7 +94,7 @@ def test_package(site, share):
         """,
         INSTALLING,
     )
-    output = site.guest.run("dpkg-reconfigure linux-{image,headers}-$(uname -r) 2>&1", BUILDING)
+    output = site.guest.run("dpkg-reconfigure linux-{image,headers}-$(uname -r) 2>&1", INSTALLING)
     assert "was skipped for module(s) ipoib-rs" in output
     assert "staged" in site.guest.run("cat /var/lib/dkms/ipoib-rs/*/build/make.log")
     site.reboot()
@@ -123,18 +123,16 @@ def test_package(site, share):
     assert driver_of_initramfs(site) == "ib_ipoib"
 
 
-def test_git_clone(site, share):
+def test_git_clone(site):
     """Of what is committed."""
-    bundle = shutil.copy(CHECKOUT / "build/HEAD.bundle", share)
     site.guest.run(
-        f"""
-        git clone {bundle} /opt/ipoib-rs
+        """
         cd /opt/ipoib-rs
         make
         make modules_install swap_install
-        rm -r /opt/ipoib-rs
+        mount -t tmpfs none /opt
         """,
-        BUILDING,
+        INSTALLING,
     )
     site.plug_in()
     assert site.driver() == "ib_ipoib"
