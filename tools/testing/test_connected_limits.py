@@ -166,6 +166,9 @@ def test_traffic_resumes_after_each_fault(timed_infiniband):
 def test_traffic_resumes_after_a_peer_restarts_unnoticed(roce):
     """It has its old address, so only the failure of our connection can tell."""
     near, far = connect(roce)
+    # The first few go as datagrams, until the connections are made.
+    pings = far.inside(f"ping -q -c 60 {near.ipv4} >/dev/null || :")
+    talk = f"{pings}; {pinging(far, near.ipv4, 100)} && echo answered || echo silent\n"
     restart = f"""
         {near.inside("nft")} 'add table netdev deaf
             add chain netdev deaf in {{ type filter hook ingress device eth0 priority 0; }}
@@ -174,9 +177,10 @@ def test_traffic_resumes_after_a_peer_restarts_unnoticed(roce):
         {setting_mode(far, "connected")}
         {far.ip_batch(f"address add {far.ipv4}/24 dev ib0", "link set ib0 up")}
         {near.inside("nft flush ruleset")}
-        {pinging(far, near.ipv4, BIG, seconds=60)}
+        {talk}
     """
-    near.guest.run(pinging(far, near.ipv4, BIG) + restart * 3)
+    answered = near.guest.run(talk + restart * 4)
+    assert answered.split() == ["answered"] * 5
     assert near.counters()["cm_errors"] > 0
 
 

@@ -179,20 +179,26 @@ def test_lnd_rogue_peer_loses_its_own_connection_and_nothing_else(lnds):
 def test_lnd_faults_of_the_adapter(ib_lnds, ib_fabric):
     near, far, _ = ib_lnds
     hca = ib_fabric.hca(near.node)
-    near.guest.run(f"{near.adding(timeout=3)}; {far.adding()}")
+    near.guest.run(f"{near.adding(timeout=8)}; {far.adding()}")
+
+    def newest():
+        return max(number for number, qp in hca.qps().items() if qp["type"] == "Reliable")
+
     for fault, value, error in (
         ("fail_post_send", "1 after 5", "device"),
         ("fail_post_recv", "1 after 2", "device"),
         ("fail_send", "1 after 5", "link_failed"),
-        ("wedge", 1, "timed_out"),
     ):
         resumes(near, far)
-        ours = max(number for number, qp in hca.qps().items() if qp["type"] == "Reliable")
-        hca.set(target_qp=ours, **{fault: value})
+        hca.set(target_qp=newest(), **{fault: value})
         assert near.bench("get", far, size="8k", count=20)["error"] == error
         ib_fabric.simulator.clear_faults()
+    jobs = start_loads(near, far)
+    hca.set(target_qp=newest(), wedge=1)
+    assert errors(jobs) & LOST
+    assert hca.counters()["valid_remote_keys"] == 0
+    ib_fabric.simulator.clear_faults()
     resumes(near, far)
-    assert ib_fabric.simulator.counters()["valid_remote_keys"] == 0
 
 
 @pytest.mark.long_on("ib")

@@ -223,3 +223,23 @@ fn each_bad_acceptance_fails_what_waited() {
         assert_eq!(cluster.outcome(token), Some(Err(Error::from(violation))));
     }
 }
+
+#[test]
+fn the_ack_of_a_sink_that_was_never_written_betrays_no_earlier_data() {
+    const SEED: u64 = 9;
+    let mut cluster = Cluster::of(1);
+    let mut raw = Raw::connected(&mut cluster, 257);
+    let mut data = vec![0; 5000];
+    lnd_proto::pattern::fill(&mut data, SEED);
+    for (written, accepted) in [(Some(data), 5000), (None, 0)] {
+        let put = raw.draft(PUT_REQ).put(&[1; 16], SEED, 0, 5000);
+        let put = put.set(112, 4, lnd_proto::bench::PORTAL.into());
+        let grant = raw.send(&mut cluster, put.bytes(&[0; 8])).remove(0);
+        if let Some(data) = written {
+            raw.write(&grant[64..], data);
+        }
+        let done = raw.draft(PUT_DONE).ending(&grant[56..64], 5000);
+        let ack = raw.send(&mut cluster, done).remove(0);
+        assert_eq!(field(&ack, 104, 4), accepted);
+    }
+}
