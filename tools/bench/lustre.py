@@ -131,8 +131,8 @@ def rows() -> list[Comparison]:
             section,
             "instructions",
             partial(_ping, depth),
-            target,
+            Target(2),
             peer=PEER,
         )
-        for depth, target in [(8, Target(2)), (32, Target())]
+        for depth in (8, 32)
     ]
