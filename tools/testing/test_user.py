@@ -68,7 +68,7 @@ def test_user_and_kernel_exchange_checked_data(roce_lnds, window):
     "given",
     [
         {"memory_window": 1, "max_unack_cqe": 1},
-        {"receive_cq": True, "max_unack_cqe": 3},
+        {"memory_window": 2, "receive_cq": True, "max_unack_cqe": 3},
         {"memory_window": "off"},
         {"remote_invalidate": True},
     ],
@@ -105,6 +105,17 @@ def test_user_peers_exchange_checked_data_despite_loss(roce_lnds, given):
     for end, sinks in [(verbs, 40), (served["verbs"], 82)]:
         assert end["binds"] == end[f"{closed_by}_invalidations"] == (0 if is_off else sinks)
         assert end["binds"] == end["local_invalidations"] + end["remote_invalidations"]
+
+
+@pytest.mark.timed
+def test_user_default_window_on_soft_roce_cannot_be_invalidated_by_a_peer(roce_lnds):
+    """Doing that twice to one of type 2 would crash the kernel."""
+    client, server, _ = roce_lnds
+    load = user(client, f"bench put {server.nid}", size="8k", count=1, remote_invalidate=True)
+    script = serving(server, "served", client), f"{load} || :", stopping(server)
+    attempt, served = reports_in(run(client, *script))
+    assert not attempt["ok"]
+    assert (served["verbs"]["binds"], served["verbs"]["remote_invalidations"]) == (1, 0)
 
 
 def exercise(lnd, name):

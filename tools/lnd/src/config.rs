@@ -46,7 +46,8 @@ pub struct ConnectionConfig {
 /// A choice of memory windows.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Windows {
-    /// Type 2 if the device has it, else type 1, else none.
+    /// Type 2 if the device has it, else type 1, else none. On soft-RoCE, whose type 2 is safe only
+    /// with trusted peers, that takes [`ConnectionConfig::remote_invalidate`].
     #[default]
     Best,
     /// That type, which the device must have.
@@ -55,14 +56,17 @@ pub enum Windows {
     Off,
 }
 
-impl Windows {
-    pub(crate) fn on(self, device: &Device) -> Result<Option<WindowType>> {
-        let best_first = [WindowType::Two, WindowType::One];
-        match self {
-            Self::Best => Ok(best_first.into_iter().find(|&it| device.has(it))),
-            Self::Only(kind) if device.has(kind) => Ok(Some(kind)),
-            Self::Only(kind) => Err(Error::NoWindows(kind)),
-            Self::Off => Ok(None),
+impl ConnectionConfig {
+    pub(crate) fn window_on(self, device: &Device) -> Result<Option<WindowType>> {
+        let avoids_two = device.has_unsafe_type_two() && !self.remote_invalidate;
+        let best_first = [WindowType::Two, WindowType::One].into_iter();
+        match self.windows {
+            Windows::Best => Ok(best_first
+                .skip(avoids_two.into())
+                .find(|&it| device.has(it))),
+            Windows::Only(kind) if device.has(kind) => Ok(Some(kind)),
+            Windows::Only(kind) => Err(Error::NoWindows(kind)),
+            Windows::Off => Ok(None),
         }
     }
 }

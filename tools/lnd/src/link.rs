@@ -40,7 +40,7 @@ pub(crate) struct Style {
 
 impl Style {
     pub(crate) fn new(config: ConnectionConfig, device: &Device) -> crate::Result<Self> {
-        let windows = config.windows.on(device)?;
+        let windows = config.window_on(device)?;
         Ok(Self { config, windows })
     }
 }

@@ -88,6 +88,12 @@ impl Device {
         self.attributes.vendor_id == SOFT_ROCE_VENDOR
     }
 
+    /// Whether a peer can crash this machine through a type 2 window. Soft-RoCE follows a null
+    /// pointer when it is sent the invalidation of one that is closed.
+    pub fn has_unsafe_type_two(&self) -> bool {
+        self.attributes.vendor_id == SOFT_ROCE_VENDOR
+    }
+
     /// When soft-RoCE retransmits a request it also repeats the binds behind it, which then fail.
     pub(crate) fn repeats_binds(&self) -> bool {
         self.attributes.vendor_id == SOFT_ROCE_VENDOR
