@@ -40,6 +40,21 @@ pub(crate) fn remove_at<T>(vector: &mut impl Vector<T>, place: usize) {
     }
 }
 
+#[cfg(feature = "cargo")]
+impl<T> Vector<T> for alloc::vec::Vec<T> {
+    fn try_push(&mut self, item: T) -> Result<(), T> {
+        if self.try_reserve(1).is_err() {
+            return Err(item);
+        }
+        self.push(item);
+        Ok(())
+    }
+
+    fn pop(&mut self) -> Option<T> {
+        self.pop()
+    }
+}
+
 /// An allocator.
 pub trait Memory {
     /// Holds the protocol's tables.

@@ -12,6 +12,9 @@
 #![cfg_attr(feature = "cargo", no_std)]
 #![forbid(unsafe_code)]
 
+#[cfg(feature = "cargo")]
+extern crate alloc;
+
 mod arena;
 pub mod bench;
 pub mod control;

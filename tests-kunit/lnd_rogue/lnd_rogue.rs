@@ -46,7 +46,7 @@ impl Client for Adapters {
         Ok(self.0.lock().push(device.clone(), GFP_KERNEL)?)
     }
 
-    fn find_netdev(_: &(), _: &ConnectRequest) -> Option<LowerDevice> {
+    fn find_netdev((): &(), _: &ConnectRequest) -> Option<LowerDevice> {
         None
     }
 }

@@ -5,12 +5,11 @@
 use std::{
     collections::{HashMap, VecDeque},
     net::{Ipv4Addr, SocketAddrV4},
-    ops::{Deref, DerefMut},
     rc::Rc,
     time::{Duration, Instant},
 };
 
-use lnd_proto::fabric::{self, Fabric, Memory, Request, Vector};
+use lnd_proto::fabric::{self, Fabric, Memory, Request};
 use nix::{
     errno::Errno,
     sys::epoll::{EpollEvent, EpollTimeout},
@@ -154,45 +153,8 @@ impl Verbs {
     }
 }
 
-/// A `Vec` whose growth can fail.
-pub struct Table<T>(Vec<T>);
-
-impl<T> Default for Table<T> {
-    fn default() -> Self {
-        Self(Vec::new())
-    }
-}
-
-impl<T> Deref for Table<T> {
-    type Target = [T];
-
-    fn deref(&self) -> &[T] {
-        &self.0
-    }
-}
-
-impl<T> DerefMut for Table<T> {
-    fn deref_mut(&mut self) -> &mut [T] {
-        &mut self.0
-    }
-}
-
-impl<T> Vector<T> for Table<T> {
-    fn try_push(&mut self, item: T) -> Result<(), T> {
-        if self.0.try_reserve(1).is_err() {
-            return Err(item);
-        }
-        self.0.push(item);
-        Ok(())
-    }
-
-    fn pop(&mut self) -> Option<T> {
-        self.0.pop()
-    }
-}
-
 impl Memory for Verbs {
-    type Vector<T> = Table<T>;
+    type Vector<T> = Vec<T>;
     type Buffer = Buffer;
 
     fn allocate(len: usize) -> Option<Buffer> {

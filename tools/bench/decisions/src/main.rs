@@ -4,13 +4,12 @@
 
 use std::{
     collections::VecDeque,
-    ops::{Deref, DerefMut},
     time::{Duration, Instant},
 };
 
 use clap::Parser;
 use lnd_proto::{
-    fabric::{Memory, Vector},
+    fabric::Memory,
     gang::{Kind, MemberId, Plan, Scheduler, Slots},
     Nid,
 };
@@ -33,45 +32,13 @@ struct Args {
 }
 
 struct Heap;
-struct Table<T>(Vec<T>);
 
 impl Memory for Heap {
-    type Vector<T> = Table<T>;
+    type Vector<T> = Vec<T>;
     type Buffer = Vec<u8>;
 
     fn allocate(_: usize) -> Option<Vec<u8>> {
         None
-    }
-}
-
-impl<T> Default for Table<T> {
-    fn default() -> Self {
-        Self(Vec::new())
-    }
-}
-
-impl<T> Deref for Table<T> {
-    type Target = [T];
-
-    fn deref(&self) -> &[T] {
-        &self.0
-    }
-}
-
-impl<T> DerefMut for Table<T> {
-    fn deref_mut(&mut self) -> &mut [T] {
-        &mut self.0
-    }
-}
-
-impl<T> Vector<T> for Table<T> {
-    fn try_push(&mut self, item: T) -> Result<(), T> {
-        self.0.push(item);
-        Ok(())
-    }
-
-    fn pop(&mut self) -> Option<T> {
-        self.0.pop()
     }
 }
 
