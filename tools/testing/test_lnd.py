@@ -133,10 +133,11 @@ def test_lnd_has_256_connections(lnds):
     near.guest.run(f"{near.adding(conns_per_peer=256)}; {far.adding()}")
     all_up = f"until {near.showing()} | grep -q '\"connections\":256'; do sleep 1; done"
     load = near.benching("put", far, size="8k", count=512, concurrency=512, verify=True)
-    _, run, shown = reports(near.guest, near.pinging(far), f"{all_up}; {load}", far.showing())
-    (peer,) = shown["peers"]
+    script = near.pinging(far), f"{all_up}; {load}", near.showing(), far.showing()
+    _, run, *shown = reports(near.guest, *script)
+    ours, theirs = (it["peers"][0] for it in shown)
     assert run["ok"]
-    assert (peer["connections"], peer["credits"]) == (256, 256 * 8 - near.peer(far)["credits_owed"])
+    assert (theirs["connections"], theirs["credits"] + ours["credits_owed"]) == (256, 256 * 8)
 
 
 @pytest.mark.timed
