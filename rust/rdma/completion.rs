@@ -127,6 +127,46 @@ impl Drop for CompletionQueue {
     }
 }
 
+/// One NAPI poll of a receive queue, `N` completions at a time.
+pub(crate) struct Batches<const N: usize> {
+    room: [MaybeUninit<sys::ib_wc>; N],
+    budget: usize,
+    pub(crate) taken: usize,
+}
+
+impl<const N: usize> Batches<N> {
+    #[inline]
+    pub(crate) fn new(budget: usize) -> Self {
+        Self {
+            room: [MaybeUninit::uninit(); N],
+            budget,
+            taken: 0,
+        }
+    }
+
+    /// How many of a queue's requests to post at once. A small queue cannot spare a whole batch.
+    #[inline]
+    pub(crate) fn chain_len(&self, queue_size: usize) -> usize {
+        (queue_size / 4).clamp(1, N)
+    }
+
+    /// The next batch, and whether that is the only completion that there is.
+    #[inline]
+    pub(crate) fn next(
+        &mut self,
+        queue: &CompletionQueue,
+    ) -> Option<(&[MaybeUninit<sys::ib_wc>], bool)> {
+        let wanted = Some((self.budget - self.taken).min(N)).filter(|&it| it > 0)?;
+        let batch = queue.poll(&mut self.room[..wanted]);
+        let is_drained = batch.len() < wanted;
+        self.taken += batch.len();
+        if is_drained {
+            self.budget = self.taken;
+        }
+        Some((batch, is_drained && self.taken == 1))
+    }
+}
+
 /// Asks for a receive completion event.
 pub struct ReceiveInterrupt(pub(crate) Arc<CompletionQueue>);
 

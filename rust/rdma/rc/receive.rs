@@ -18,7 +18,7 @@ use netdev::page_pool::{Fragment, PagePool, Purpose};
 
 use super::{Endpoint, Message};
 use crate::{
-    completion::{CompletionQueue, ReceiveInterrupt},
+    completion::{Batches, CompletionQueue, ReceiveInterrupt},
     pair::{Generation, Pair},
     Device, Direction, ProtectionDomain,
 };
@@ -265,14 +265,9 @@ impl ReceiveQueue {
     /// It is also told whether the message is the only one that there is.
     #[inline]
     pub fn poll(&mut self, budget: usize, mut receive: impl FnMut(Message<'_>, bool)) -> usize {
-        let mut batch = [MaybeUninit::uninit(); BATCH];
-        // A small queue cannot spare a whole batch.
-        let chain_len = (self.slots.len() / 4).clamp(1, BATCH);
-        let mut done = 0;
-        while done < budget {
-            let wanted = (budget - done).min(BATCH);
-            let completions = self.completions.poll(&mut batch[..wanted]);
-            let is_alone = done == 0 && completions.len() == 1 && wanted > 1;
+        let mut batches = Batches::<BATCH>::new(budget);
+        let chain_len = batches.chain_len(self.slots.len());
+        while let Some((completions, is_alone)) = batches.next(&self.completions) {
             for completion in completions {
                 // SAFETY: It comes from a poll of our queue.
                 if let Some(message) = unsafe { self.complete(completion) } {
@@ -282,12 +277,8 @@ impl ReceiveQueue {
             if self.idle.len() >= chain_len && !self.failed {
                 self.refill();
             }
-            done += completions.len();
-            if completions.len() < wanted {
-                break;
-            }
         }
-        done
+        batches.taken
     }
 
     /// Takes a slot back from the adapter.

@@ -13,7 +13,7 @@ use netdev::page_pool::{Fragment, PagePool, Purpose};
 
 use super::{QueuePair, Settings};
 use crate::{
-    completion::CompletionQueue,
+    completion::{Batches, CompletionQueue},
     dma::{Cell, Cells},
     pair::Generation,
     Device, ReceiveInterrupt,
@@ -202,14 +202,9 @@ impl ReceiveQueue {
     /// It is also told whether the datagram is the only one that there is.
     #[inline]
     pub fn poll(&mut self, budget: usize, mut receive: impl FnMut(Datagram<'_>, bool)) -> usize {
-        let mut batch = [MaybeUninit::uninit(); BATCH];
-        // A small queue cannot spare a whole batch.
-        let chain_len = (self.slots.len() / 4).clamp(1, BATCH);
-        let mut done = 0;
-        while done < budget {
-            let wanted = (budget - done).min(BATCH);
-            let completions = self.completions.poll(&mut batch[..wanted]);
-            let is_alone = done == 0 && completions.len() == 1 && wanted > 1;
+        let mut batches = Batches::<BATCH>::new(budget);
+        let chain_len = batches.chain_len(self.slots.len());
+        while let Some((completions, is_alone)) = batches.next(&self.completions) {
             for completion in completions {
                 // SAFETY: It comes from a poll of our queue.
                 if let Some(datagram) = unsafe { self.complete(completion) } {
@@ -219,12 +214,8 @@ impl ReceiveQueue {
             if self.idle.len() >= chain_len && !self.failed {
                 self.failed = self.post_all().is_err();
             }
-            done += completions.len();
-            if completions.len() < wanted {
-                break;
-            }
         }
-        done
+        batches.taken
     }
 
     /// Takes a slot back from the adapter.
