@@ -3,7 +3,14 @@
 //! Waking a worker by a deadline that seldom changes, without touching a timer at every turn.
 
 use core::time::Duration;
-use kernel::{prelude::*, sync::Arc, time::Delta};
+use kernel::{
+    prelude::*,
+    sync::{
+        atomic::{AtomicFlag, Relaxed},
+        Arc,
+    },
+    time::Delta,
+};
 use lnd_proto::fabric::Instant;
 use support::{
     timer::{Handler, Timer},
@@ -13,24 +20,29 @@ use support::{
 /// A deadline that is only this much sooner does not move the timer.
 const SLACK: Duration = Duration::from_micros(50);
 
-struct Bell(Arc<Waker>);
+struct Bell {
+    waker: Arc<Waker>,
+    /// Waking the worker orders a store to this before the turn that follows.
+    is_set: AtomicFlag,
+}
 
 impl Handler for Bell {
     fn expired(&self) {
-        self.0.wake();
+        self.is_set.store(false, Relaxed);
+        self.waker.wake();
     }
 }
 
 pub(crate) struct Alarm {
     timer: Timer<Bell>,
     bell: Arc<Bell>,
-    /// The timer has not gone off before this.
     due: Instant,
 }
 
 impl Alarm {
     pub(crate) fn new(waker: Arc<Waker>) -> Result<Self> {
-        let bell = Arc::new(Bell(waker), GFP_KERNEL)?;
+        let is_set = AtomicFlag::new(false);
+        let bell = Arc::new(Bell { waker, is_set }, GFP_KERNEL)?;
         Ok(Self {
             timer: Timer::new(bell.clone())?,
             bell,
@@ -39,14 +51,16 @@ impl Alarm {
     }
 
     /// It may ring sooner.
-    pub(crate) fn ring_within(&mut self, pause: Duration, now: Instant) {
-        let due = now.saturating_add(pause);
-        if pause.is_zero() {
-            self.bell.expired();
-        } else if self.due <= now || due.saturating_add(SLACK) < self.due {
+    #[inline]
+    pub(crate) fn ring_by(&mut self, due: Instant, now: impl FnOnce() -> Instant) {
+        if due == Instant::ZERO {
+            self.bell.waker.wake();
+        } else if !self.bell.is_set.load(Relaxed) || due.saturating_add(SLACK) < self.due {
             self.due = due;
-            let nanos = pause.as_nanos().try_into().unwrap_or(i64::MAX);
-            self.timer.start(Delta::from_nanos(nanos));
+            self.bell.is_set.store(true, Relaxed);
+            let nanos = due.saturating_sub(now()).as_nanos();
+            self.timer
+                .start(Delta::from_nanos(nanos.try_into().unwrap_or(i64::MAX)));
         }
     }
 }

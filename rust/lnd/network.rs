@@ -64,8 +64,7 @@ impl Job for Network {
     fn run(self: &Arc<Self>) -> Option<Delta> {
         let mut live = self.live.lock();
         let Live { node, alarm } = live.as_deref_mut()?;
-        let pause = node.turn(&mut ())?;
-        alarm.ring_within(pause, node.fabric().now());
+        alarm.ring_by(node.turn(&mut ())?, || node.fabric().now());
         None
     }
 }

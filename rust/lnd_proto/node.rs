@@ -8,8 +8,6 @@ mod jobs;
 mod services;
 mod stripes;
 
-use core::time::Duration;
-
 use gangs::Gangs;
 use jobs::Job;
 use services::Services;
@@ -155,9 +153,11 @@ impl<F: Fabric, C: Client> Node<F, C> {
         self.fabric().now()
     }
 
-    /// Does a batch of what can be done, and says how long the next turn can wait if the fabric has
-    /// no news. A turn must also follow whatever starts an operation.
-    pub fn turn(&mut self, application: &mut impl Application<F>) -> Option<Duration> {
+    /// Does a batch of what can be done, and says when the next turn is due if the fabric has no
+    /// news: at zero, if at once. A turn must also follow whatever starts an operation.
+    pub fn turn(&mut self, application: &mut impl Application<F>) -> Option<Instant> {
+        let now = self.now();
+        self.transport.tick_if_due(now);
         self.transport.poll(&mut Services {
             me: self.transport.me().nid,
             pool: &mut self.served_pool,
@@ -167,16 +167,15 @@ impl<F: Fabric, C: Client> Node<F, C> {
         });
         self.deliver(application);
         self.run_calls();
-        let now = self.now();
         self.report_progress(now);
         let own_alarm = match self.gangs.is_empty() {
             true => self.progress_due,
-            false => self.run_gangs(now, application),
+            false => self.run_gangs(application),
         };
         self.transport.flush();
 
         if self.transport.has_done() {
-            return Some(Duration::ZERO);
+            return Some(Instant::ZERO);
         }
         if self.transport.is_idle() {
             self.served_pool.trim();
@@ -187,7 +186,7 @@ impl<F: Fabric, C: Client> Node<F, C> {
             self.gangs.trim();
         }
         let alarms = [self.transport.alarm(), own_alarm];
-        Some(alarms.into_iter().flatten().min()?.saturating_sub(now))
+        alarms.into_iter().flatten().min()
     }
 
     fn deliver(&mut self, application: &mut impl Application<F>) {
@@ -267,7 +266,7 @@ impl<F: Fabric, C: Client> Node<F, C> {
         self.server = None;
         loop {
             self.gangs.fail_all(Error::ShutDown);
-            self.run_gangs(self.now(), application);
+            self.run_gangs(application);
             self.transport.shut_down();
             if !self.tend_calls(self.now()) && !self.transport.has_done() && self.gangs.is_empty() {
                 return;

@@ -2,8 +2,8 @@
 
 //! PUTs and GETs among the peers of one network.
 //!
-//! Its owner repeats [`Transport::poll`], [`Transport::next_done`] and [`Transport::flush`]. An
-//! operation is given back exactly once, as a [`Done`].
+//! Its owner repeats [`Transport::tick_if_due`], [`Transport::poll`], [`Transport::next_done`] and
+//! [`Transport::flush`]. An operation is given back exactly once, as a [`Done`].
 
 mod connection;
 mod handshake;
@@ -298,9 +298,8 @@ impl<F: Fabric, T> Transport<F, T> {
         self.keep_ticking();
     }
 
-    /// Takes in what has happened, and what is due.
+    /// Takes in what has happened.
     pub fn poll(&mut self, portals: &mut impl Portals<F::Buffer, T>) {
-        self.tick_if_due();
         self.admit_requests(portals);
         let (connections, news) = (&mut self.connections, &mut self.news);
         let busy = &mut self.busy;
@@ -339,7 +338,7 @@ impl<F: Fabric, T> Transport<F, T> {
         self.books.has_done()
     }
 
-    /// When to poll again, if there is no news before.
+    /// When the next tick is due.
     pub fn alarm(&self) -> Option<Instant> {
         self.alarm
     }

@@ -123,15 +123,11 @@ impl<F: Fabric, C: Client> Node<F, C> {
     /// Starts what may start, and reports the gangs that have ended. Returns when they or the jobs
     /// next need a turn.
     #[inline(never)]
-    pub(super) fn run_gangs(
-        &mut self,
-        now: Instant,
-        application: &mut impl Application<F>,
-    ) -> Option<Instant> {
+    pub(super) fn run_gangs(&mut self, application: &mut impl Application<F>) -> Option<Instant> {
         if self.transport.take_changed() {
             self.gangs.review(|peer| self.transport.slots(peer));
         }
-        self.gangs.advance(now);
+        self.gangs.advance(self.now());
         loop {
             while let Some(ticket) = self.gangs.next_ticket() {
                 self.redeem(ticket, application);

@@ -35,11 +35,16 @@ impl<F: Fabric, T> Transport<F, T> {
         }
     }
 
-    pub(super) fn tick_if_due(&mut self) {
-        let now = self.fabric.now();
-        if self.alarm.take_if(|alarm| *alarm <= now).is_none() {
-            return;
+    /// Looks at every deadline, if the [alarm](Self::alarm) has come.
+    #[inline]
+    pub fn tick_if_due(&mut self, now: Instant) {
+        if self.alarm.take_if(|alarm| *alarm <= now).is_some() {
+            self.tick(now);
         }
+    }
+
+    #[cold]
+    fn tick(&mut self, now: Instant) {
         self.is_ticking = false;
         for index in 0..self.books.transfers.capacity() {
             self.check_transfer(index, now);

@@ -13,6 +13,7 @@ use std::{
 
 use lnd_proto::{
     control::{Client, Destination, Failure, PeerStatus, Pong, Report, Request},
+    fabric::Fabric,
     node::Node,
     tunables::Tunables,
     wire::{Incarnation, MAX_PAYLOAD},
@@ -62,8 +63,8 @@ pub struct Peer<S = ()> {
     host: Host<S>,
     reports: Reports,
     last_request: u32,
-    /// How long the node could wait, as of its last turn, and when that was.
-    rest: (Option<Duration>, Instant),
+    /// When the node needs a turn, by the fabric's clock.
+    next_turn: Option<Duration>,
 }
 
 impl Peer {
@@ -90,7 +91,7 @@ impl<S: Service> Peer<S> {
             host: Host::new(service),
             reports: Reports::default(),
             last_request: 0,
-            rest: (None, Instant::now()),
+            next_turn: None,
         })
     }
 
@@ -126,10 +127,10 @@ impl<S: Service> Peer<S> {
 
     /// How long the next turn can wait while the descriptor is not readable. `None` is for ever.
     pub fn patience(&self) -> Option<Duration> {
-        match self.rest {
-            (Some(Duration::ZERO), _) => Some(Duration::ZERO),
-            _ if self.node.fabric().has_news() => Some(Duration::ZERO),
-            (rest, since) => Some(rest?.saturating_sub(since.elapsed())),
+        let fabric = self.node.fabric();
+        match fabric.has_news() {
+            true => Some(Duration::ZERO),
+            false => Some(self.next_turn?.saturating_sub(fabric.now())),
         }
     }
 
@@ -137,7 +138,7 @@ impl<S: Service> Peer<S> {
     pub fn turn(&mut self, timeout: Option<Duration>) -> Result<()> {
         let timeout = timeout.into_iter().chain(self.patience()).min();
         self.node.fabric_mut().wait(timeout)?;
-        self.rest = (self.node.turn(&mut self.host), Instant::now());
+        self.next_turn = self.node.turn(&mut self.host);
         for (peer, error) in self.node.fabric().hub.complaints.take() {
             self.host.service.complain(peer, error);
         }
@@ -162,7 +163,7 @@ impl<S: Service> Peer<S> {
     /// Starts a ping or a load, and returns the number that its reports will carry.
     pub fn submit(&mut self, request: &Request) -> u32 {
         self.last_request = self.last_request.wrapping_add(1);
-        self.rest.0 = Some(Duration::ZERO);
+        self.next_turn = Some(Duration::ZERO);
         let mut client = Requester(self.last_request, self.reports.clone());
         match *request {
             Request::Ping(Destination { nid }) => self.node.ping(nid, client),
@@ -204,7 +205,7 @@ impl<S: Service> Peer<S> {
     /// within the timeout of the settings.
     pub fn start(&mut self, nid: Nid, operation: Operation, span: Span) -> u64 {
         let number = self.host.next_number();
-        self.rest.0 = Some(Duration::ZERO);
+        self.next_turn = Some(Duration::ZERO);
         let refused = self.node.start(nid, operation, span, number);
         self.host.done.extend(refused);
         number
@@ -214,7 +215,7 @@ impl<S: Service> Peer<S> {
     /// at all, once each member has one, and the first failure ends them all.
     pub fn open_gang(&mut self, plan: Plan, members: &[(Nid, u64)]) -> Result<Gang> {
         let number = self.host.next_number();
-        self.rest.0 = Some(Duration::ZERO);
+        self.next_turn = Some(Duration::ZERO);
         let id = self
             .node
             .open_gang(plan, members, number)
@@ -240,7 +241,7 @@ impl<S: Service> Peer<S> {
         span: Span,
     ) -> u64 {
         let number = self.host.next_number();
-        self.rest.0 = Some(Duration::ZERO);
+        self.next_turn = Some(Duration::ZERO);
         let backlog = self
             .host
             .gangs
@@ -254,7 +255,7 @@ impl<S: Service> Peer<S> {
 
     /// Cancels the operations of a gang that are not yet under way, and frees it.
     pub fn close_gang(&mut self, gang: Gang) {
-        self.rest.0 = Some(Duration::ZERO);
+        self.next_turn = Some(Duration::ZERO);
         self.node.cancel_gang(gang.id);
         self.host
             .settle(gang.number, Some(TransferError::Cancelled.into()));

@@ -367,8 +367,8 @@ impl Cluster {
     }
 
     pub fn turn(&mut self, index: usize) {
-        let (now, member) = (self.now(), &mut self.members[index]);
-        member.alarm = member.node.turn(&mut member.ledger).map(|it| now + it);
+        let member = &mut self.members[index];
+        member.alarm = member.node.turn(&mut member.ledger);
     }
 
     /// Has one thing happen, if anything can before the clock moves.
