@@ -1,15 +1,12 @@
 """The rows of the lnd suite: lnd_rs against bare verbs, as perftest drives them."""
 
-import json
-from functools import partial
+from functools import cache, partial
 
-from testing.harness.lnd import Lnd, reports
-from testing.harness.polling import eventually
-from testing.harness.roce import rdma_device
+from testing.harness.lnd import reports
 
+from . import perftest
 from .memory import freed_by
 from .results import BenchError, Reading, Target
-from .soft_roce import IPV4_GID_INDEX
 from .stage import Comparison, Stage
 
 KERNEL = "lnd_rs on soft-RoCE"
@@ -26,28 +23,18 @@ def _count_for(size: int) -> int:
     return min(8192, 64 * MIB // size)
 
 
-def perftest(stage: Stage, program: str, size: int) -> float:
-    """Instructions for each message, at its defaults. On one CPU its polling competes with
-    soft-RoCE, so it sleeps on events where it can, and gets the better of two priorities."""
-    with stage.lnds() as (near, far, *_):
-
-        def command(end: Lnd, niceness: int) -> str:
-            return f"nice -n {niceness} " + end.node.inside(
-                f"{program} --ib-dev {rdma_device(end.node)} --gid-index {IPV4_GID_INDEX} "
-                f"--size {size} --iters {max(_count_for(size), 128)} --noPeak --CPU-freq "
-                f"--out_json --out_json_file /tmp/{end.node.name}.json "
-                + ("--events" if program == "ib_send_bw" else "")
-            )
-
-        def rate(niceness: int) -> float:
-            server = far.guest.start(command(far, niceness))
-            eventually(lambda: far.node.run("ss -H --tcp --listening"))
-            near.guest.run(f"{command(near, niceness)} {far.address}")
-            server.output()
-            results = json.loads(near.guest.run(f"cat /tmp/{near.node.name}.json"))["results"]
-            return float(results["BW_average"] * MIB / size)
-
-        return 1e9 / max(rate(0), rate(19))
+@cache
+def bare_verbs(stage: Stage, program: str, size: int) -> float:
+    """Instructions for each message of perftest at its defaults. On one CPU its polling competes
+    with soft-RoCE, so it sleeps on events where it can, and gets the better of two priorities."""
+    near, far, *_ = stage.fabric.nodes
+    command = f"{program} --size {size} --iters {max(_count_for(size), 128)}"
+    command += " --events" if program == "ib_send_bw" else ""
+    mib_per_second = max(
+        perftest.run(f"nice -n {it} {command}", near, far, witness=near, figure="BW_average")
+        for it in (0, 19)
+    )
+    return 1e9 * size / MIB / mib_per_second
 
 
 def operation(stage: Stage, kind: str, size: int, concurrency: int = 8) -> Reading:
@@ -67,7 +54,7 @@ def operation(stage: Stage, kind: str, size: int, concurrency: int = 8) -> Readi
 def _against(program: str, kind: str, size: int, stage: Stage) -> dict[str, Reading]:
     return {
         "lnd_rs": operation(stage, kind, size),
-        program: Reading(perftest(stage, program, size)),
+        program: Reading(bare_verbs(stage, program, size)),
     }
 
 

@@ -1,13 +1,9 @@
 """Measurements on soft-RoCE, where the driver does the counting and ib_ipoib does not run."""
 
-import json
 import re
 import statistics
 
-from testing.harness.node import Node
-from testing.harness.polling import eventually
-from testing.harness.roce import rdma_device, underlay_address
-
+from . import perftest
 from .link import Link
 from .results import PERFTEST, Reading
 from .workloads import Traffic
@@ -18,7 +14,6 @@ PACKETS = 4096
 PERFTEST_PACKETS = 8 * PACKETS
 """It has no warm-up, and its receiver's clock starts a time slice late."""
 SAMPLES = 24
-IPV4_GID_INDEX = 1
 
 
 def _datagrams(size: int, rate: int) -> Traffic:
@@ -45,20 +40,12 @@ def packet_rate(size: int, rate: int, link: Link) -> Reading:
 
 def _ib_send_bw(size: int, rate: int, link: Link) -> Reading:
     """Both ends sleep on events, since polling would take the only CPU from the other."""
-
-    def command(node: Node) -> str:
-        return (
-            f"ib_send_bw --connection UD --ib-dev {rdma_device(node)} --gid-index {IPV4_GID_INDEX} "
-            f"--size {size} --cq-mod {rate} --iters {PERFTEST_PACKETS} --rx-depth {PACKETS} "
-            f"--events --noPeak --CPU-freq --out_json --out_json_file /tmp/{node.name}.json"
-        )
-
-    server = link.far.start(command(link.far))
-    eventually(lambda: link.far.run("ss -H --tcp --listening"))
-    link.near.run(f"{command(link.near)} {underlay_address(link.far)}")
-    server.output()
-    received = json.loads(link.far.run(f"cat /tmp/{link.far.name}.json"))
-    return Reading(received["results"]["MsgRate"] * 1e6)
+    command = (
+        f"ib_send_bw --connection UD --size {size} --cq-mod {rate} --iters {PERFTEST_PACKETS} "
+        f"--rx-depth {PACKETS} --events"
+    )
+    millions = perftest.run(command, link.near, link.far, witness=link.far, figure="MsgRate")
+    return Reading(millions * 1e6)
 
 
 def held_kib(size: int, rate: int, link: Link) -> Reading:

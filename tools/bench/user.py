@@ -7,7 +7,7 @@ from typing import Any
 from testing.harness.lnd import Lnd, lnds_of
 from testing.harness.user import serving, user
 
-from .lnd import MIB, perftest
+from .lnd import MIB, bare_verbs
 from .results import Reading, Target
 from .stage import Comparison, Stage
 
@@ -34,7 +34,7 @@ def _bulk(kind: str, stage: Stage) -> dict[str, Reading]:
     run = json.loads(near.guest.run(f"{serving(far, '/tmp', near)}\n{load}"))
     return {
         "lndctl": Reading(run["nanoseconds"] / TRANSFERS),
-        "ib_write_bw": Reading(perftest(stage, "ib_write_bw", MIB)),
+        "ib_write_bw": Reading(bare_verbs(stage, "ib_write_bw", MIB)),
     }
 
 
