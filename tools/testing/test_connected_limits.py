@@ -13,7 +13,7 @@ from .harness.hwsim import DEFAULT_PARTITION
 from .harness.infiniband import SimulatedFabric
 from .harness.node import Counters
 from .harness.offloads import checksum_errors
-from .harness.roce import adding_port, rdma_device
+from .harness.roce import adding_port, dropping_arrivals, ending_drops, rdma_device
 
 BIG = 30000
 
@@ -170,13 +170,11 @@ def test_traffic_resumes_after_a_peer_restarts_unnoticed(roce):
     pings = far.inside(f"ping -q -c 60 {near.ipv4} >/dev/null || :")
     talk = f"{pings}; {pinging(far, near.ipv4, 100)} && echo answered || echo silent\n"
     restart = f"""
-        {near.inside("nft")} 'add table netdev deaf
-            add chain netdev deaf in {{ type filter hook ingress device eth0 priority 0; }}
-            add rule netdev deaf in udp dport 4791 drop'
+        {dropping_arrivals(near)}
         {far.inside(f"rdma link del {rdma_device(far)}")}; {adding_port(far)}; sleep 1
         {setting_mode(far, "connected")}
         {far.ip_batch(f"address add {far.ipv4}/24 dev ib0", "link set ib0 up")}
-        {near.inside("nft flush ruleset")}
+        {ending_drops(near)}
         {talk}
     """
     answered = near.guest.run(talk + restart * 4)

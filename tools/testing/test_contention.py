@@ -4,8 +4,8 @@ from ipaddress import IPv6Address
 
 import pytest
 
+from .harness.connected import use_connected_mode
 from .harness.fabric import bring_up
-from .harness.infiniband import use_connected_mode
 from .harness.polling import eventually
 from .harness.subnet import FULL_MEMBER, group_gid, join_states
 

@@ -7,9 +7,10 @@ import pytest
 
 from vm import Guest, Machine, build_image
 
+from .harness.connected import use_connected_mode
 from .harness.fabric import bring_up
 from .harness.hwsim import DEBUGFS, Simulator
-from .harness.infiniband import SimulatedFabric, use_connected_mode
+from .harness.infiniband import SimulatedFabric
 from .harness.probe import GRH_SIZE, QKEY, Arrived, Send, Status
 
 

@@ -4,9 +4,10 @@ import re
 
 import pytest
 
+from .harness.connected import use_connected_mode
 from .harness.fabric import bring_up
 from .harness.hwsim import SWITCH_GUID
-from .harness.infiniband import QKEY, use_connected_mode
+from .harness.infiniband import QKEY
 from .harness.polling import eventually
 from .harness.probe import MULTICAST_QP
 

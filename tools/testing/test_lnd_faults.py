@@ -8,7 +8,7 @@ import pytest
 
 from .harness.lnd import lnds_of, reports
 from .harness.polling import eventually
-from .harness.roce import SoftRoce
+from .harness.roce import SoftRoce, dropping_arrivals, ending_drops
 
 FOR_EVER = 10**9
 LOST = {"disconnected", "link_failed", "timed_out"}
@@ -50,13 +50,10 @@ def resumes(near, far):
 
 @contextmanager
 def dropping(lnd, which=""):
-    """On the receiving side, since soft-RoCE takes a drop of its own for a failure."""
-    lnd.node.run(f"""nft 'add table netdev lossy
-        add chain netdev lossy in {{ type filter hook ingress device eth0 priority 0; }}
-        add rule netdev lossy in udp dport 4791 {which} counter drop'""")
+    lnd.guest.run(dropping_arrivals(lnd.node, which))
     yield
     assert "packets 0 " not in lnd.node.run("nft list table netdev lossy")
-    lnd.node.run("nft delete table netdev lossy")
+    lnd.guest.run(ending_drops(lnd.node))
 
 
 @contextmanager

@@ -8,8 +8,9 @@ import pytest
 
 from vm import Guest, Machine, build_image
 
+from .harness.connected import use_connected_mode
 from .harness.hwsim import DEBUGFS
-from .harness.infiniband import InfiniBand, use_connected_mode
+from .harness.infiniband import InfiniBand
 from .harness.polling import eventually
 
 TRACING = "/sys/kernel/tracing"

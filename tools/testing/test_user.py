@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from .harness.roce import dropping_arrivals, ending_drops
 from .harness.user import NOBODY, at_exit, serving, starting, stopping, user
 
 MIB = 1 << 20
@@ -78,16 +79,14 @@ def test_user_peers_exchange_checked_data_despite_loss(roce_lnds, given):
     client, server, _ = roce_lnds
     loads = [(kind, size) for kind in KINDS for size in (0, 3976, 3977, 9000)]
     # Irregular, or it could hit the same packet at each retry. 100 is the handshake's opcode.
-    loss = """table ip loss { chain in { type filter hook input priority 0;
-        udp dport 4791 @th,64,8 != 100 \
-        numgen inc mod 211 { 22, 41, 67, 84, 115, 128, 157, 191 } drop; }; }"""
+    lost = "@th,64,8 != 100 numgen inc mod 211 { 22, 41, 67, 84, 115, 128, 157, 191 }"
     *reports, served = reports_in(
         run(
             client,
             serving(server, "served", client, **given),
             *(user(client, f"bench {it} {server.nid} --count 2 --verify", **given) for it in KINDS),
-            at_exit(server.node.inside("nft delete table ip loss")),
-            server.node.inside(f"nft '{loss}'"),
+            at_exit(ending_drops(server.node)),
+            dropping_arrivals(server.node, lost),
             *(
                 user(client, f"bench {kind} {server.nid} --verify", size=size, count=40, **given)
                 for kind, size in loads

@@ -23,6 +23,13 @@ def forget_peers(nodes: Sequence[Node]) -> None:
     nodes[0].guest.run("".join(it.inside(f"ip -{v} {batch}") for it in nodes for v in (4, 6)))
 
 
+def use_connected_mode(nodes: Sequence[Node]) -> None:
+    """At the largest MTU, and at once."""
+    set_mode(nodes, "connected")
+    nodes[0].guest.run("\n".join(it.inside(f"ip link set ib0 mtu {MAX_MTU}") for it in nodes))
+    forget_peers(nodes)
+
+
 def path_mtu(node: Node, address: str) -> int | None:
     """What the node has learnt, if anything."""
     found = re.search(r" mtu (\d+)", node.run(f"ip route get {address}"))

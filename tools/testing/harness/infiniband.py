@@ -29,12 +29,6 @@ def _adding_namespace(node: Node) -> str:
     """
 
 
-def use_connected_mode(nodes: Sequence[Node]) -> None:
-    script = "echo connected >/sys/class/net/ib0/mode; ip link set ib0 mtu 65520; ip n flush all"
-    for node in nodes:
-        node.guest.run(node.with_sysfs(script))
-
-
 class SimulatedFabric(Fabric):
     """`settings` are those of ib_hwsim. For others than the default, make a subclass."""
 

@@ -39,6 +39,18 @@ def adding_port(node: Node) -> str:
     return node.inside(f"rdma link add {rdma_device(node)} type rxe netdev eth0")
 
 
+def dropping_arrivals(node: Node, which: str = "") -> str:
+    """A command that has the node lose RoCE packets, or those that match the nft expression.
+    Soft-RoCE would take a drop on the way out for a failure."""
+    return node.inside(f"""nft 'add table netdev lossy
+        add chain netdev lossy in {{ type filter hook ingress device eth0 priority 0; }}
+        add rule netdev lossy in udp dport 4791 {which} counter drop'""")
+
+
+def ending_drops(node: Node) -> str:
+    return node.inside("nft delete table netdev lossy")
+
+
 def _restoring(node: Node, mtu: int) -> str:
     return f"""
         [[ -e /run/netns/{node.name} ]] || ip -batch - <<<'netns add {node.name}
