@@ -61,7 +61,8 @@ test-lustre:
 	@scripts/test-lustre $(if $(T),"$$T")
 
 bench:
-	@scripts/bench $(if $(SUITE),--suite "$$SUITE") $(if $(filter-out 0,$(CHECK)),--check)
+	@scripts/bench $(if $(SUITE),--suite "$$SUITE") $(if $(SEED),--seed "$$SEED") \
+		$(if $(filter-out 0,$(CHECK)),--check)
 
 soak:
 	@scripts/soak $(if $(SEED),--seed "$$SEED") $(if $(MINUTES),--minutes "$$MINUTES")

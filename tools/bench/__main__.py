@@ -1,6 +1,7 @@
 """The command line of scripts/bench."""
 
 import argparse
+import random
 import re
 import signal
 import sys
@@ -20,7 +21,7 @@ from .runner import visit
 from .stage import Comparison, Stage
 from .tables import number, report
 
-COMPARISONS = {"gang": gang.ROWS, "lnd": lnd.ROWS + user.ROWS}
+COMPARISONS = "gang", "lnd"
 PAGES = {"ipoib": "performance.md", "lnd": "lnd-performance.md", "gang": "gangs.md"}
 
 
@@ -48,6 +49,13 @@ def parse_arguments() -> argparse.Namespace:
         metavar="DIR",
         help="in the checkout; default: build/bench",
     )
+    add(
+        "--seed",
+        type=int,
+        default=random.randrange(1000, 1_000_000),
+        metavar="N",
+        help="the first of the gang suite's five; default: random",
+    )
     add("--check", action="store_true", help="fail unless every row meets its target")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--list", action="store_true", help="name the rows")
@@ -69,6 +77,12 @@ def chosen_rows(options: argparse.Namespace) -> list[Row]:
     if not rows:
         raise BenchError(f"none of those rows runs on {' or '.join(wanted)}")
     return rows
+
+
+def comparisons(options: argparse.Namespace) -> list[Comparison]:
+    if options.suite == "gang":
+        return gang.rows(options.seed)
+    return [*lnd.ROWS, *user.ROWS, *lustre.rows()]
 
 
 def measure(rows: Sequence[Row]) -> Run:
@@ -134,8 +148,7 @@ def execute(options: argparse.Namespace) -> None:
     elif options.suite in COMPARISONS:
         if options.profile or options.driver:
             raise BenchError("--profile and --driver are for the ipoib suite")
-        optional = lustre.rows() if options.suite == "lnd" else []
-        chosen = select([*COMPARISONS[options.suite], *optional], options.rows or ["*"])
+        chosen = select(comparisons(options), options.rows or ["*"])
         if options.list:
             print(*(row.name for row in chosen), sep="\n")
         else:

@@ -1,7 +1,5 @@
 """The rows of the gang suite: the scheduler against first come, first served on each connection."""
 
-import os
-import random
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from statistics import fmean, quantiles
@@ -17,8 +15,7 @@ type Figure = Callable[[Sequence[Json]], float]
 
 GANGS, FIFO = "gangs", "first come"
 LOADS = 50, 70, 90
-FIRST_SEED = int(os.environ.get("SEED") or random.randrange(1000, 1_000_000))
-SEEDS = range(FIRST_SEED, FIRST_SEED + 5)
+SEEDS = 5
 FEW, MANY = 10, 10_000
 
 
@@ -77,20 +74,20 @@ def _milliseconds(
     return {it: Reading(1000 * figure([run[it] for run in runs])) for it in (GANGS, FIFO)}
 
 
-def _rows(name: str, title: str, mix: Mix, gain: float | None) -> list[Comparison]:
+def _rows(name: str, title: str, mix: Mix, drawn: range, gain: float | None) -> list[Comparison]:
     def row(
         suffix: str, percent: int | None, seeds: Sequence[int], figure: Figure, ratio: float | None
     ) -> Comparison:
-        section = f"{title}, seeds {SEEDS[0]} to {SEEDS[-1]}"
+        section = f"{title}, seeds {drawn[0]} to {drawn[-1]}"
         measure = partial(_milliseconds, mix, percent, seeds, figure)
         return Comparison(f"{name}-{suffix}", section, "ms", measure, Target(ratio), GANGS, FIFO)
 
-    rows = [row("throughput", None, SEEDS, _whole, 0.95)]
+    rows = [row("throughput", None, drawn, _whole, 0.95)]
     for load in LOADS:
-        rows.append(row(f"{load}-mean", load, SEEDS, _mean, gain))
-        for place, seed in enumerate(SEEDS if gain else [], 1):
+        rows.append(row(f"{load}-mean", load, drawn, _mean, gain))
+        for place, seed in enumerate(drawn if gain else [], 1):
             rows.append(row(f"{load}-mean-{place}", load, [seed], _mean, None))
-        rows.append(row(f"{load}-p99", load, SEEDS, _p99, None))
+        rows.append(row(f"{load}-p99", load, drawn, _p99, None))
     return rows
 
 
@@ -99,16 +96,18 @@ def _decisions(stage: Stage) -> dict[str, Reading]:
     return {f"{it:,} gangs": Reading(float(guest.run(f"decisions {it}"))) for it in (MANY, FEW)}
 
 
-ROWS = [
-    *_rows("heavy", "Heavy-tailed gangs", heavy_tailed, 2),
-    *_rows("equal", "Equal-sized gangs", equal_sized, None),
-    Comparison(
-        "decisions",
-        "The scheduler alone, for each gang of 48 transfers",
-        "instructions",
-        _decisions,
-        Target(0.67),
-        f"{MANY:,} gangs",
-        f"{FEW:,} gangs",
-    ),
-]
+def rows(first_seed: int) -> list[Comparison]:
+    seeds = range(first_seed, first_seed + SEEDS)
+    return [
+        *_rows("heavy", "Heavy-tailed gangs", heavy_tailed, seeds, 2),
+        *_rows("equal", "Equal-sized gangs", equal_sized, seeds, None),
+        Comparison(
+            "decisions",
+            "The scheduler alone, for each gang of 48 transfers",
+            "instructions",
+            _decisions,
+            Target(0.67),
+            f"{MANY:,} gangs",
+            f"{FEW:,} gangs",
+        ),
+    ]

@@ -63,6 +63,7 @@ def test_bench_selects_rows_in_any_case():
     ("arguments", "remedy"),
     [
         ("--suite nfs", "ipoib"),
+        ("--suite gang --seed soon", "invalid int value: 'soon'"),
         ("--driver e1000", "ib_ipoib"),
         ("tcp5", "tcp4, tcp6"),
         ("--profile", "tcp4, tcp6"),
