@@ -32,7 +32,7 @@ def start_roce(terminal: Terminal) -> list[Node]:
 def start_infiniband(terminal: Terminal) -> list[Node]:
     comment("Two simulated InfiniBand adapters on a switch, which OpenSM brings up.")
     terminal.type("modprobe -a ib_umad ib_cm ib_hwsim")
-    terminal.type("OSM_CACHE_DIR=/run opensm --daemon --sweep 0")
+    terminal.type("opensm --daemon --sweep 0")
     for index in 0, 1:
         Hca(terminal.guest, index).await_state()
     terminal.type("iblinkinfo --cas-only")

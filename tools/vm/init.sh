@@ -66,6 +66,8 @@ if [ "$disk" = 1 ]; then
 	exec switch_root /new /usr/lib/systemd/systemd
 fi
 
+# OpenSM does not start without its cache.
+mount_new tmpfs /var/cache
 # There is no udev to load the connection manager with an adapter, and insmod needs it.
 mkdir /new/run/modprobe.d
 echo 'softdep ib_core post: ib_cm' >/new/run/modprobe.d/vm.conf
