@@ -46,7 +46,8 @@ fn explained(error: Error, new: &NewNetwork, port: u16) -> Failure {
         _ if error == ENODEV || error == EADDRNOTAVAIL => Failure::new(
             "no_device",
             format_args!(
-                "no RDMA device has {address}, the address of {interface}: see 'rdma link'"
+                "no RDMA device has {address}, the address of {interface}: see 'rdma link'; \
+                 on RoCE, name the Ethernet device"
             ),
         ),
         _ if error == ENOTSUPP => Failure::new(
