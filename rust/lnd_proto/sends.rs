@@ -3,8 +3,9 @@
 //! The send queue of a connection: its limits, and which requests are signaled.
 //!
 //! Requests are staged, then posted as one chain. Only the last of a chain is ever forced to
-//! signal: when somebody awaits any of them, or when the chain has used up a limit or half of `concurrent_sends`. Other sends may
-//! stay unsignaled for good, since they hold nothing but a copy of their message.
+//! signal: when somebody awaits any of them, or when the chain has used up a limit or half of
+//! `concurrent_sends`. Other sends may stay unsignaled for good, since they hold nothing but a copy
+//! of their message.
 
 use sendring::{power_of_two_within, Position, Rate, Ring, Signal, Urgency};
 
