@@ -15,6 +15,7 @@ pub(crate) union Work {
 }
 
 impl Work {
+    #[inline]
     fn header(opcode: sys::ib_wr_opcode) -> sys::ib_send_wr {
         sys::ib_send_wr {
             opcode,
@@ -22,6 +23,7 @@ impl Work {
         }
     }
 
+    #[inline]
     pub(crate) fn send() -> Self {
         let plain = Self::header(sys::IB_WR_SEND);
         Self { plain }

@@ -51,6 +51,7 @@ impl Field for Kind {
     }
 }
 
+#[inline(always)]
 fn source<M: Memory>(pool: &mut Pool<M>, at: Match, len: u32) -> Result<Span<M::Buffer>, Error> {
     if at.bits == 0 {
         return pool.zeros(at.offset, len);
@@ -111,6 +112,7 @@ impl Run {
         }
     }
 
+    #[inline]
     fn in_flight(&self) -> u64 {
         self.progress.started - self.progress.completed - self.progress.failed
     }
@@ -138,7 +140,7 @@ impl Run {
     }
 
     /// The next operation and its number, if one should start now.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn next<M: Memory>(
         &mut self,
         pool: &mut Pool<M>,

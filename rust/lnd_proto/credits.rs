@@ -81,6 +81,7 @@ impl Credits {
     }
 
     /// What a message that is being sent returns.
+    #[inline]
     pub(crate) fn repay(&mut self) -> u8 {
         let owed = core::mem::take(&mut self.owed);
         self.granted = self.granted.saturating_add(owed);
@@ -88,12 +89,14 @@ impl Credits {
     }
 
     /// Takes in what a message returns.
+    #[inline]
     pub(crate) fn collect(&mut self, returned: u8) -> Result<(), Violation> {
         self.available = self.available.saturating_add(returned.into());
         require(self.available <= self.depth)
     }
 
     /// Notes that the peer has spent a credit.
+    #[inline]
     pub(crate) fn charge(&mut self) -> Result<(), Violation> {
         require(take(&mut self.granted))
     }

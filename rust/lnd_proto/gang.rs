@@ -208,10 +208,9 @@ impl<M: Memory, T> Scheduler<M, T> {
     }
 
     /// Whether a lone transfer to `peer` has to take its turn. If not, it can just start.
-    #[inline]
     pub fn is_contended(&self, peer: Nid) -> bool {
-        let lane = || self.lanes.get(self.lanes.find(peer)?);
-        !self.is_empty() && lane().is_some_and(|it| it.members > it.lone_members)
+        let lane = self.lanes.find(peer).and_then(|key| self.lanes.get(key));
+        lane.is_some_and(|it| it.members > it.lone_members)
     }
 
     /// Makes a gang whose members each have so many transfers for a peer. `slots_of` is asked about

@@ -105,6 +105,7 @@ impl<M: Memory> Pool<M> {
     }
 
     /// The same, but zeros. That is free for as long as they are only read.
+    #[inline]
     pub fn zeros(&mut self, offset: u32, len: u32) -> Result<Span<M::Buffer>, Error> {
         let mut span = self.take(offset, len, true)?;
         if !core::mem::replace(&mut span.extent.is_blank, true) {
@@ -113,7 +114,7 @@ impl<M: Memory> Pool<M> {
         Ok(span)
     }
 
-    #[inline]
+    #[inline(always)]
     fn take(&mut self, offset: u32, len: u32, blank: bool) -> Result<Span<M::Buffer>, Error> {
         let offset = offset % PAGE;
         let pages = offset.saturating_add(len).div_ceil(PAGE);
@@ -134,6 +135,7 @@ impl<M: Memory> Pool<M> {
         Ok(Span { buffer, extent })
     }
 
+    #[cold]
     fn allocate(&mut self, size: usize) -> Result<M::Buffer, Error> {
         if self.bytes + size > self.limit {
             self.trim();

@@ -28,26 +28,30 @@ pub(super) enum Owner<B> {
 pub(super) type Gangs<F> = Scheduler<F, Owner<<F as Memory>::Buffer>>;
 
 /// Starts a lone transfer, as [`Transport::start`] does, or has it take its turn.
-#[inline]
+#[inline(always)]
 pub(super) fn start_lone<F: Fabric>(
     (gangs, transport): (&mut Gangs<F>, &mut Transport<F, Tag>),
     peer: Nid,
     (operation, span): Transfer<F::Buffer>,
     tag: Tag,
 ) -> Option<Done<F::Buffer, Tag>> {
-    match gangs.is_contended(peer) {
-        false => transport.start(peer, operation, span, tag),
-        true => queue_lone((gangs, transport), peer, (operation, span), tag),
+    match gangs.is_empty() {
+        true => transport.start(peer, operation, span, tag),
+        false => start_among_gangs((gangs, transport), peer, (operation, span), tag),
     }
 }
 
+#[cold]
 #[inline(never)]
-fn queue_lone<F: Fabric>(
+fn start_among_gangs<F: Fabric>(
     (gangs, transport): (&mut Gangs<F>, &mut Transport<F, Tag>),
     peer: Nid,
     transfer: Transfer<F::Buffer>,
     tag: Tag,
 ) -> Option<Done<F::Buffer, Tag>> {
+    if !gangs.is_contended(peer) {
+        return transport.start(peer, transfer.0, transfer.1, tag);
+    }
     let plan = Plan {
         transfer_size: transfer.1.size(),
         ..Plan::default()

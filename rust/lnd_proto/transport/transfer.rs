@@ -301,7 +301,7 @@ impl<F: Fabric, T> Books<F, T> {
         self.transfers.reserve().map(drop).ok_or(Error::NoMemory)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn open(
         &mut self,
         peer: &mut Peer<F>,

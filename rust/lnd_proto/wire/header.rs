@@ -28,6 +28,17 @@ pub struct Match {
     pub offset: u32,
 }
 
+impl Match {
+    #[inline(always)]
+    fn read(bits: u64, fields: &mut Reader<'_>) -> Result<Self, Violation> {
+        Ok(Self {
+            bits,
+            portal: fields.u32()?,
+            offset: fields.u32()?,
+        })
+    }
+}
+
 /// What an LNet message does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
@@ -94,13 +105,6 @@ impl Header {
         let (kind, length) = (fields.u32()?, fields.u32()?);
         let handle = Handle(fields.u64()?, fields.u64()?);
         let bits = fields.u64()?;
-        let place = |fields: &mut Reader<'_>| {
-            Ok(Match {
-                bits,
-                portal: fields.u32()?,
-                offset: fields.u32()?,
-            })
-        };
         let action = match (kind, length) {
             (0, 0) => Action::Ack {
                 bits,
@@ -108,10 +112,10 @@ impl Header {
             },
             (1, ..=MAX_PAYLOAD) => Action::Put {
                 data: fields.u64()?,
-                to: place(&mut fields)?,
+                to: Match::read(bits, &mut fields)?,
             },
             (2, 0) => Action::Get {
-                from: place(&mut fields)?,
+                from: Match::read(bits, &mut fields)?,
                 wanted: fields.u32()?,
             },
             (3, ..=MAX_PAYLOAD) => Action::Reply,
