@@ -16,7 +16,7 @@ from vm import VmError, build_image
 
 from .run import soak
 
-FABRICS: dict[str, type[Fabric]] = {"ib": Bounced, "roce": SoftRoce}
+FABRICS: dict[str, type[Fabric]] = {"roce": SoftRoce, "ib": Bounced}
 SEEDS = range(1 << 32)
 
 say = functools.partial(print, flush=True)

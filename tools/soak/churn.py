@@ -15,6 +15,9 @@ from testing.harness.roce import adding_port, rdma_device, switch_port
 PKEY = 0x8012
 PARTITIONS = f"{DEFAULT_PARTITION} Blue={PKEY:#x}, ipoib: ALL=full;"
 CHILD = "child"
+PODS = "pods"
+"""A namespace that outlasts the churn. If one ends just as an adapter is removed, Linux 7.3's RDMA
+core sends a uevent through its freed socket (`remove_one_compat_dev`), whatever the driver."""
 RINGS = {"send_queue_size": 512, "recv_queue_size": 128}
 """The largest that a change asks for."""
 MODES = "datagram", "connected"
@@ -128,12 +131,12 @@ class Churn:
         return f"ip link add {CHILD} link ib0 type ipoib pkey {self.child_pkey:#x} mode {mode}"
 
     def pod(self) -> Change:
-        """A child on the parent's P_Key, in a namespace of its own."""
+        """A child on the parent's P_Key, in another namespace."""
         peer = self.random.choice(self.nodes)
         script = f"""
             ip link add pod link ib0 type ipoib mode {self.random.choice(MODES)}
             trap 'ip link del pod || :' ERR
-            unshare --net bash -ec '
+            nsenter --net=/run/netns/{PODS} bash -ec '
                 nsenter --net=/run/netns/{self.node.name} ip link set pod netns $$
                 trap "ip link del pod" EXIT
                 ip -batch - <<<"address add 198.51.100.{100 + next(self._serials) % 100}/24 dev pod

@@ -12,6 +12,7 @@ from vm import CommandError
 from .churn import (
     CHILD,
     PARTITIONS,
+    PODS,
     RINGS,
     Churn,
     Effect,
@@ -67,7 +68,7 @@ def soak(fabric: Fabric, seed: int, seconds: float, say: Callable[[str], None]) 
         churn = RoceChurn(fabric, seed)
     guest = fabric.guest
     fabric.load_driver(**RINGS)
-    guest.run(_equip(churn))
+    guest.run(f"ip netns add {PODS}\n{_equip(churn)}")
     traffic = Traffic(fabric, seed)
 
     began, changes = time.monotonic(), 0
@@ -84,6 +85,7 @@ def soak(fabric: Fabric, seed: int, seconds: float, say: Callable[[str], None]) 
         if last:
             break
 
+    guest.run(f"ip netns del {PODS}")
     checked = traffic.stop()
     for node in fabric.nodes:
         eventually(node.counters, lambda counters: counters["tx_held_bytes"] == 0)
