@@ -2,14 +2,13 @@
 
 import pytest
 
-from .harness.lnd import lnds_of, reports
+from .harness.lnd import LOST, lnds_of, reports
 from .harness.node import Node
 from .harness.roce import switch_port
 
 pytestmark = pytest.mark.timed
 
 FOR_EVER = 10**9
-LOST = {"disconnected", "link_failed", "timed_out"}
 
 
 @pytest.fixture

@@ -6,12 +6,11 @@ from contextlib import contextmanager
 
 import pytest
 
-from .harness.lnd import lnds_of, reports
+from .harness.lnd import LOST, lnds_of, reports
 from .harness.polling import eventually
 from .harness.roce import SoftRoce, dropping_arrivals, ending_drops
 
 FOR_EVER = 10**9
-LOST = {"disconnected", "link_failed", "timed_out"}
 NOT_THERE = {"no_listener", "no_route", "unreachable"}
 """A load that had nothing in flight at that moment dials again."""
 

@@ -13,6 +13,9 @@ from .roce import SoftRoce, underlay_address
 type Json = dict[str, Any]
 type Option = int | str | bool
 
+LOST = {"disconnected", "link_failed", "timed_out", "no_answer"}
+"""The errors of a load whose peer goes, by what its first transfer to fail was waiting for."""
+
 
 def options(**given: Option) -> str:
     """`peer_credits=8, verify=True` as `--peer-credits 8 --verify`."""
