@@ -195,15 +195,16 @@ class InfiniBandChurn(Churn):
         return [*super().rough(), self.replug, self.cable, self.failure, self.stall, self.manager]
 
     def sysfs_child(self) -> Change:
-        """Deleting finishes in the background."""
+        """One that was made while its parent was away is left over, in another namespace."""
         child = f"ib0.{PKEY:x}"
         script = f"""
             cd /sys/class/net
-            [[ -e {child} ]] || echo {PKEY:#x} >ib0/create_child
+            echo {PKEY:#x} >ib0/delete_child || :
+            echo {PKEY:#x} >ib0/create_child
             ip link set {child} up
             {self.pause()}
             echo {PKEY:#x} >ib0/delete_child
-            while [[ -e {child} ]]; do sleep 0.1; done
+            [[ ! -e {child} ]]
         """
         return Change("create_child", self.node.with_sysfs(script))
 
