@@ -73,7 +73,8 @@ def test_lnd_link_loss(lnds, connected_fabric):
     near.guest.run(f"{near.adding(timeout=8)}; {far.adding(timeout=8)}")
     jobs = start_loads(near, far)
     with cut_off(connected_fabric, far):
-        assert errors(jobs) <= LOST | NOT_THERE
+        # A PUT that has been delivered waits only for its ACK, and nothing tells of the loss.
+        assert errors(jobs) <= {"no_answer", *LOST, *NOT_THERE}
     resumes(near, far)
 
 

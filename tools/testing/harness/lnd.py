@@ -13,8 +13,8 @@ from .roce import SoftRoce, underlay_address
 type Json = dict[str, Any]
 type Option = int | str | bool
 
-LOST = {"disconnected", "link_failed", "timed_out", "no_answer"}
-"""The errors of a load whose peer goes, by what its first transfer to fail was waiting for."""
+LOST = {"disconnected", "link_failed", "timed_out"}
+"""The errors of a load whose peer goes."""
 
 
 def options(**given: Option) -> str:
