@@ -44,6 +44,17 @@ def test_shell_is_the_default_and_a_warning_fails_it():
     assert b"WARNING: staged by a test" in done.stderr
 
 
+@pytest.mark.timed
+def test_timed_guest_idles_through_a_sleep_but_not_while_the_host_reads_files(guest):
+    script = """
+        idle() { read -r _ seconds </proc/uptime; echo $seconds; }
+        idle; for _ in {1..100}; do ethtool --version; done >/dev/null; idle; sleep 10; idle
+    """
+    began, started_programs, slept = map(float, guest.run(script).split())
+    assert started_programs - began < 0.02
+    assert slept - started_programs > 9
+
+
 def test_timeout_ends_a_hang():
     done = vm("--timeout", "1", "sleep", "1000")
     assert done.returncode == 124

@@ -9,6 +9,7 @@ from .fabric import Fabric
 
 # By default each port maps a thousand management buffers, which takes the checkers seconds.
 DEBUG_MACHINE = Machine(take_turns=True, kernel_arguments=[BOUNCING, "ib_core.recv_queue_size=64"])
+STEADYING_CLOCK = "chrt --idle 0 steady_clock &"
 
 
 class Testbed:
@@ -24,6 +25,8 @@ class Testbed:
         """The guest, with no fabric and none of the project's modules."""
         if not self._guest:
             self._guest = self._running.enter_context(Guest(self._image, self._machine))
+            if self._machine.icount:
+                self._guest.run(STEADYING_CLOCK)
         self._dismantle()
         return self._guest
 

@@ -1,0 +1,63 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Keeps an `--icount` guest busy while it waits for a file of the host.
+//!
+//! When such a guest idles, its clock leaps from timer to timer. That makes a sleep free, but it
+//! would also let seconds pass while the host answers one 9p request. Run this at idle priority.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use nix::poll::{poll, PollFd, PollFlags, PollTimeout};
+
+const TRACING: &str = "/sys/kernel/debug/tracing/instances/steady_clock";
+const REQUEST: &str = "9p_client_req";
+const RESPONSE: &str = "9p_client_res";
+/// A request that a signal interrupts has no response.
+const PATIENCE: Duration = Duration::from_millis(100);
+
+fn open_trace() -> Result<BufReader<File>> {
+    fs::create_dir(TRACING)?;
+    for (setting, value) in [
+        ("buffer_percent", "0"),
+        ("options/context-info", "0"),
+        (&format!("events/9p/{RESPONSE}/enable"), "1"),
+        (&format!("events/9p/{REQUEST}/enable"), "1"),
+    ] {
+        fs::write(format!("{TRACING}/{setting}"), value)?;
+    }
+    Ok(BufReader::new(File::open(format!("{TRACING}/trace_pipe"))?))
+}
+
+/// Says whether an event came in time.
+fn spin_until_event(trace: &BufReader<File>) -> Result<bool> {
+    let began = Instant::now();
+    let mut pipe = [PollFd::new(trace.get_ref().as_fd(), PollFlags::POLLIN)];
+    while trace.buffer().is_empty() && poll(&mut pipe, PollTimeout::ZERO)? == 0 {
+        if began.elapsed() > PATIENCE {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+fn main() -> Result<()> {
+    let mut trace = open_trace()?;
+    let mut unanswered = 0_u32;
+    let mut event = String::new();
+    loop {
+        if unanswered > 0 && !spin_until_event(&trace)? {
+            unanswered = 0;
+        }
+        event.clear();
+        trace.read_line(&mut event)?;
+        if event.starts_with(REQUEST) {
+            unanswered += 1;
+        } else if event.starts_with(RESPONSE) {
+            unanswered = unanswered.saturating_sub(1);
+        }
+    }
+}
