@@ -60,7 +60,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_mutually_exclusive_group().add_argument
     add("--list", action="store_true", help="name the rows")
     add("--profile", action="store_true", help="show where the rows' instructions go")
-    add("--publish", type=Path, metavar="JSON", help="put a run's figures into the suite's page")
+    add("--publish", type=Path, metavar="JSON", help="put a run's figures into its suite's page")
     return parser.parse_intermixed_args()
 
 
@@ -93,10 +93,10 @@ def measure(rows: Sequence[Row]) -> Run:
             reading = row.measure(link)
             results[row.name].record(link.driver, reading)
             print(number(reading.value), row.unit, file=sys.stderr)
-        return Run(f"Measured on Linux {image.release}, in QEMU.", list(results.values()))
+        return Run("ipoib", f"Measured on Linux {image.release}, in QEMU.", list(results.values()))
 
 
-def compare(rows: Sequence[Comparison]) -> Run:
+def compare(suite: str, rows: Sequence[Comparison]) -> Run:
     results = []
     with build_image("stock") as image, ExitStack() as held:
         stage = Stage(image, held)
@@ -111,7 +111,7 @@ def compare(rows: Sequence[Comparison]) -> Run:
                 row.unit,
                 file=sys.stderr,
             )
-        return Run(f"Measured on Linux {image.release}, in QEMU.", results)
+        return Run(suite, f"Measured on Linux {image.release}, in QEMU.", results)
 
 
 def show_profiles(rows: Sequence[Row]) -> None:
@@ -121,12 +121,12 @@ def show_profiles(rows: Sequence[Row]) -> None:
             print(f"## {row.name}\n\n{profile(row.traffic, link)}\n", flush=True)
 
 
-def publish(run: Run, suite: str) -> None:
+def publish(run: Run) -> None:
     """Replaces all that follows the page's last heading."""
-    page = CHECKOUT / "Documentation" / PAGES[suite]
+    page = CHECKOUT / "Documentation" / PAGES[run.suite]
     method, heading, _ = re.split(r"(^## Figures\n)", page.read_text(), flags=re.MULTILINE)
     page.write_text(f"{method}{heading}\n{report(run)}\n")
-    if suite not in COMPARISONS:
+    if run.suite not in COMPARISONS:
         draw(run, page.with_suffix(".svg"))
 
 
@@ -144,7 +144,7 @@ def conclude(run: Run, options: argparse.Namespace) -> None:
 def execute(options: argparse.Namespace) -> None:
     options.output.mkdir(parents=True, exist_ok=True)
     if options.publish:
-        publish(Run.load(options.publish), options.suite)
+        publish(Run.load(options.publish))
     elif options.suite in COMPARISONS:
         if options.profile or options.driver:
             raise BenchError("--profile and --driver are for the ipoib suite")
@@ -152,7 +152,7 @@ def execute(options: argparse.Namespace) -> None:
         if options.list:
             print(*(row.name for row in chosen), sep="\n")
         else:
-            conclude(compare(chosen), options)
+            conclude(compare(options.suite, chosen), options)
     elif options.list:
         print(*(row.name for row in chosen_rows(options)), sep="\n")
     elif options.profile:

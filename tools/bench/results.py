@@ -67,6 +67,7 @@ class Result:
 
 @dataclass(frozen=True)
 class Run:
+    suite: str
     environment: str
     results: list[Result]
 
@@ -83,6 +84,7 @@ class Run:
             for result in run["results"]:
                 result["target"] = Target(**result["target"])
                 result["readings"] = {key: Reading(**r) for key, r in result["readings"].items()}
-            return cls(run["environment"], [Result(**result) for result in run["results"]])
+            results = [Result(**result) for result in run["results"]]
+            return cls(run["suite"], run["environment"], results)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise BenchError(f"{path} does not hold a run's results: {error!r}") from None

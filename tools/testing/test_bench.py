@@ -1,5 +1,6 @@
 """`make bench` measures, judges and refuses bad input. How fast anything is, is not tested."""
 
+import shutil
 import subprocess
 from xml.etree import ElementTree
 
@@ -37,7 +38,7 @@ def result(target, name="tcp4", section=WORKLOADS, **values):
 def test_bench_verdict(target, values, verdict):
     judged = result(target, **values)
     assert judged.verdict() == verdict
-    assert bool(Run("", [judged]).shortfalls()) == (verdict in (MISSED, UNMEASURED))
+    assert bool(Run("ipoib", "", [judged]).shortfalls()) == (verdict in (MISSED, UNMEASURED))
 
 
 def test_bench_tables_and_chart_come_from_the_json(tmp_path):
@@ -45,13 +46,23 @@ def test_bench_tables_and_chart_come_from_the_json(tmp_path):
         result(Target(ratio=2.5), ipoib_rs=2000, ib_ipoib=5500),
         result(Target(), "sweep-tcp4-rate-128", SWEEP, ipoib_rs=1900),
     ]
-    Run("Somewhere.", results).save(tmp_path / "run.json")
+    Run("ipoib", "Somewhere.", results).save(tmp_path / "run.json")
     run = Run.load(tmp_path / "run.json")
     cells = ["tcp4", "instructions/KiB", "2,000", "5,500", "2.75x", "2.5x", "met"]
     assert cells in [line.replace("|", " ").split() for line in report(run).splitlines()]
     draw(run, tmp_path / "run.svg")
     labels = {text.strip() for text in ElementTree.parse(tmp_path / "run.svg").getroot().itertext()}
     assert {"tcp4", "2.75x", "128"} <= labels
+
+
+def test_bench_publishes_to_the_page_of_the_runs_own_suite(tmp_path):
+    for directory in "tools/bench", "tools/testing", "tools/vm", "Documentation":
+        shutil.copytree(CHECKOUT / directory, tmp_path / directory)
+    Run("gang", "Somewhere.", [result(Target(), ipoib_rs=1)]).save(tmp_path / "run.json")
+    publishing = ["python3", "-m", "bench", "--publish", tmp_path / "run.json"]
+    subprocess.run(publishing, cwd=tmp_path / "tools", check=True)
+    pages = (tmp_path / "Documentation").glob("*.md")
+    assert [page.name for page in pages if "Somewhere." in page.read_text()] == ["gangs.md"]
 
 
 def test_bench_selects_rows_in_any_case():
