@@ -36,7 +36,9 @@ def test_lnd_explains_what_it_cannot_add(roce_lnds):
     near.add()
     assert "o2ib exists, on eth0" in refusal(near, near.adding())
     assert "port 987 of 192.0.2.1" in refusal(near, near.adding(net="o2ib1"))
-    assert "no RDMA device has 127.0.0.1" in refusal(near, near.ctl("net add --if lo --net o2ib2"))
+    loopback = refusal(near, near.ctl("net add --if lo --net o2ib2"))
+    assert "no RDMA device has 127.0.0.1" in loopback
+    assert "on RoCE, name the Ethernet device" in loopback
     assert "nowhere" in refusal(near, near.ctl("net add --if nowhere"))
     assert "no such network" in refusal(near, near.ctl("net del --net o2ib3"))
     assert near.network()["nid"] == near.nid

@@ -283,7 +283,7 @@ def test_user_mistakes_are_named(roce_lnds):
     assert_said(
         lines,
         "^1 .*no interface eth9",
-        "^1 .*no RDMA device has the address 127.0.0.1",
+        "^1 .*no RDMA device has the address 127.0.0.1.*on RoCE, name the Ethernet device",
         "^2 .*network must be o2ib",
         *(f"^1 .*limit of {kib} KiB of locked memory .* ulimit -l" for kib in (64, 1024)),
         "port 987 takes CAP_NET_BIND_SERVICE",
