@@ -11,6 +11,7 @@ SO_NO_CHECK, SO_ZEROCOPY = "setsockopt-int=1:11:1", "setsockopt-int=1:60:1"
 TRACK_CONNECTIONS = """nft 'add table inet tracked
     add chain inet tracked out { type filter hook output priority 0; }
     add rule inet tracked out ct state new counter'"""
+UNREGISTER_TIMEOUT = "/proc/sys/net/core/netdev_unregister_timeout_secs"
 UNCOPIED = "300,700,1400"
 """Sizes of packets that the driver keeps until they complete."""
 
@@ -86,11 +87,18 @@ def test_zerocopy_forces_signals_and_completes(nodes):
     assert (change["tx_forced_signals"], change["tx_gap_markers"]) == (3, 0)
 
 
-def test_namespace_is_deleted_after_three_packets(fabric):
+@pytest.mark.parametrize(
+    "patience",
+    [pytest.param(10, marks=pytest.mark.timed, id="timed"), pytest.param(120, id="debug")],
+)
+def test_namespace_is_deleted_after_three_packets(fabric, patience):
+    """On the debug kernel and a busy host, soft-RoCE alone can hold eth0 for the usual 10 s."""
     sender, receiver = fabric.connect(tx_signal_rate=128)
     sender.run(TRACK_CONNECTIONS)
+    fabric.guest.run(f"echo {patience} >{UNREGISTER_TIMEOUT}")
     sender.run(three_packets(receiver, UNCOPIED))
     sender.delete_namespace()
+    fabric.guest.run(f"echo 10 >{UNREGISTER_TIMEOUT}")
     assert "ib0" in receiver.links()
 
 
