@@ -44,9 +44,17 @@ fn spin_until_event(trace: &BufReader<File>) -> Result<bool> {
     Ok(true)
 }
 
+fn unanswered_after(event: &str, before: u32) -> u32 {
+    match event.split_once(':') {
+        Some((REQUEST, _)) => before + 1,
+        Some((RESPONSE, _)) => before.saturating_sub(1),
+        _ => before,
+    }
+}
+
 fn main() -> Result<()> {
     let mut trace = open_trace()?;
-    let mut unanswered = 0_u32;
+    let mut unanswered = 0;
     let mut event = String::new();
     loop {
         if unanswered > 0 && !spin_until_event(&trace)? {
@@ -54,10 +62,19 @@ fn main() -> Result<()> {
         }
         event.clear();
         trace.read_line(&mut event)?;
-        if event.starts_with(REQUEST) {
-            unanswered += 1;
-        } else if event.starts_with(RESPONSE) {
-            unanswered = unanswered.saturating_sub(1);
-        }
+        unanswered = unanswered_after(&event, unanswered);
     }
+}
+
+#[test]
+fn requests_overlap_and_late_responses_are_ignored() {
+    let request = "9p_client_req: client 1 request P9_TWALK tag  0";
+    let response = "9p_client_res: client 1 response P9_TWALK tag  0 err 0";
+    let lost = "CPU:0 [LOST 3 EVENTS]";
+    let mut unanswered = 0;
+    let counts = [response, request, request, lost, response, response].map(|event| {
+        unanswered = unanswered_after(event, unanswered);
+        unanswered
+    });
+    assert_eq!(counts, [0, 1, 2, 2, 1, 0]);
 }
