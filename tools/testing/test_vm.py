@@ -24,7 +24,7 @@ def test_command_runs_as_if_it_were_local(tmp_path):
         printf '<%s>' "$PWD" "$@" >/dev/stderr
         echo shared >file
         touch /etc/file 2>/dev/null && exit 1
-        mkdir {/tmp,/run,/root,/var/log,/var/cache}/new || exit 3
+        for it in /tmp /run /root /var/log /var/cache; do mktemp -p $it >/dev/null || exit 3; done
         grep -q ipoib_rs /proc/modules && exit 2
         sleep 1000 &
         exit 42
