@@ -114,8 +114,9 @@ def test_lnd_survives_lost_packets(roce_lnds):
     # The ends drop different PSNs, or a packet and its ACK could be lost in turn on every retry.
     seldom = "@th,144,16 & 0x3f == {} limit rate 1/second burst 1 packets".format
     with dropping(near, seldom(7)), dropping(far, seldom(39)):
-        loads = (near.benching(it, far, size="8k", count=200, verify=True) for it in ("put", "get"))
-        assert [run.get("message") for run in reports(near.guest, *loads)] == [None, None]
+        loads = [near.benching(it, far, size="8k", count=64, verify=True) for it in ("put", "get")]
+        runs = reports(near.guest, *(f"sleep 1; {load}" for load in loads * 10))
+        assert {run.get("message") for run in runs} == {None}
     assert near.peer(far)["counters"]["connects"] == 1
 
 
