@@ -205,7 +205,6 @@ impl Control {
 
     /// Whatever happened to our port may have happened to others, so no path can be trusted.
     fn handle_port_event(&mut self, interface: &Interface) {
-        interface.stats.port_events.add(1);
         self.link.retry_now();
         for section in Section::all() {
             interface.with_transmitter(|tx, _| tx.paths.doubt(&section));

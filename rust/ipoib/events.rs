@@ -33,6 +33,8 @@ pub(crate) struct Events {
     pub(crate) path_answered: Arc<Flag>,
     pub(crate) moderation_changed: Arc<Flag>,
     pub(crate) join_failures: Counter,
+    /// Counted as they come, since the worker takes several for one.
+    pub(crate) port_events: Shared,
     /// The devices whose changes matter.
     watched: [Atomic<DeviceId>; 2],
 }
@@ -52,6 +54,7 @@ impl Events {
             path_answered: worker.flag()?,
             moderation_changed: worker.flag()?,
             join_failures: Counter::default(),
+            port_events: Shared::default(),
             watched: [Atomic::new(0), Atomic::new(0)],
         };
         Ok(Arc::new(this, GFP_KERNEL)?)
@@ -66,6 +69,7 @@ impl Events {
 
 impl rdma::event::Subscriber for Events {
     fn port_changed(&self) {
+        self.port_events.add(1);
         self.port_event.raise();
         self.link_changed.raise();
     }

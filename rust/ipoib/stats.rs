@@ -162,7 +162,6 @@ pub(crate) struct Stats {
     pub(crate) rx: RxStats,
     pub(crate) connected: ConnectedStats,
     pub(crate) recoveries: Counter,
-    pub(crate) port_events: Counter,
     pub(crate) path_lookups: Counter,
     pub(crate) path_failures: Counter,
 }
@@ -221,7 +220,7 @@ pub(crate) const ETHTOOL: &[Statistic<Interface>] = &[
         i.stats.rx.merged_segments.get()
     }),
     ("qp_recoveries", |i| i.stats.recoveries.get()),
-    ("port_events", |i| i.stats.port_events.get()),
+    ("port_events", |i| i.events.port_events.get()),
     ("path_lookups", |i| i.stats.path_lookups.get()),
     ("path_failures", |i| i.stats.path_failures.get()),
     ("join_failures", |i| i.events.join_failures.get()),
