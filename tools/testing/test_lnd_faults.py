@@ -16,20 +16,20 @@ NOT_THERE = {"no_listener", "no_route", "unreachable"}
 
 
 def start_loads(near, far):
-    """Returns once both are moving data."""
+    """Returns once both are moving data. The counters may include earlier loads."""
+
+    def moved():
+        peer = near.peer(far)
+        return [peer["counters"][it] if peer else 0 for it in ("bytes_sent", "bytes_received")]
+
+    before = moved()
     jobs = [
         near.guest.start(
             near.benching(kind, far, size="16k", count=FOR_EVER, concurrency=2, verify=True)
         )
         for kind in ("put", "get")
     ]
-
-    def is_moving(peer):
-        return (
-            peer and min(peer["counters"]["bytes_sent"], peer["counters"]["bytes_received"]) > 1e5
-        )
-
-    eventually(lambda: near.peer(far), is_moving)
+    eventually(moved, lambda now: all(it - was > 1e5 for it, was in zip(now, before, strict=True)))
     return jobs
 
 
@@ -181,7 +181,8 @@ def test_lnd_faults_of_the_adapter(ib_lnds, ib_fabric):
     near.guest.run(f"{near.adding(timeout=8)}; {far.adding()}")
 
     def newest():
-        return max(number for number, qp in hca.qps().items() if qp["type"] == "Reliable")
+        reliable = (number for number, qp in hca.qps().items() if qp["type"] == "Reliable")
+        return max(reliable, default=None)
 
     for fault, value, error in (
         ("fail_post_send", "1 after 5", "device"),
@@ -193,7 +194,14 @@ def test_lnd_faults_of_the_adapter(ib_lnds, ib_fabric):
         assert near.bench("get", far, size="8k", count=20)["error"] == error
         ib_fabric.simulator.clear_faults()
     jobs = start_loads(near, far)
-    hca.set(target_qp=newest(), wedge=1)
+
+    def wedge_and_peek():
+        """GETs that lack only their invalidation succeed on closing, and their load dials again."""
+        if number := newest():
+            hca.set(target_qp=number, wedge=1)
+        return all(job.peek() for job in jobs)
+
+    eventually(wedge_and_peek)
     assert errors(jobs) & LOST
     assert hca.counters()["valid_remote_keys"] == 0
     ib_fabric.simulator.clear_faults()
