@@ -86,7 +86,7 @@ struct Module {
 
 impl kernel::Module for Module {
     fn init(module: &'static ThisModule) -> Result<Self> {
-        let mut janitor = Worker::new()?;
+        let mut janitor = Worker::new(kernel::static_lock_class!())?;
         let registry = Arc::pin_init(Registry::new(janitor.waker()), GFP_KERNEL)?;
         janitor.start(registry.clone())?;
         Ok(Self {

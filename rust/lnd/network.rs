@@ -83,7 +83,7 @@ impl Running {
         tunables: Tunables,
         adapters: &[Arc<Device>],
     ) -> Result<Self> {
-        let mut worker = Worker::new()?;
+        let mut worker = Worker::new(kernel::static_lock_class!())?;
         let waker = worker.waker();
         let flags = Flags::new(tunables.max_connections as usize, waker.clone())?;
         let address = SocketAddrV4::new(new.nid.address(), tunables.service);

@@ -8,7 +8,7 @@ use kernel::{
     prelude::*,
     sync::{
         atomic::{AtomicFlag, Full, Release},
-        Arc,
+        Arc, LockClassKey,
     },
     time::Delta,
     types::Opaque,
@@ -154,12 +154,13 @@ impl Flag {
 pub struct Worker(Arc<Waker>);
 
 impl Worker {
-    /// Makes a worker that has no job yet.
-    pub fn new() -> Result<Self> {
+    /// Makes a worker that has no job yet. Each kind of job needs its own lockdep `class`, since
+    /// one kind may wait for another.
+    pub fn new(class: Pin<&'static LockClassKey>) -> Result<Self> {
         let work = Opaque::ffi_init(|slot| {
-            // SAFETY: `slot` is valid for writes, and pinned.
+            // SAFETY: `slot` is valid for writes, and pinned. The key is static.
             unsafe {
-                sys::rs_init_delayed_work(slot, Some(Waker::run));
+                sys::rs_init_delayed_work(slot, Some(Waker::run), class.as_ptr().cast());
                 sys::disable_delayed_work(slot);
             }
         });

@@ -70,9 +70,11 @@ static inline struct workqueue_struct *rs_alloc_ordered_workqueue(const char *na
 	return alloc_ordered_workqueue("%s", 0, name);
 }
 
-static inline void rs_init_delayed_work(struct delayed_work *work, work_func_t func)
+static inline void rs_init_delayed_work(struct delayed_work *work, work_func_t func,
+					struct lock_class_key *class)
 {
 	INIT_DELAYED_WORK(work, func);
+	lockdep_init_map(&work->work.lockdep_map, "(work_completion)worker", class, 0);
 }
 
 static inline void *rs_page_address(const struct page *page)

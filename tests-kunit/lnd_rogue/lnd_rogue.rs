@@ -66,7 +66,7 @@ fn play(adapters: &[Arc<Device>]) -> Result {
         tos: None,
         use_privileged_port: false,
     };
-    let waker = Worker::new()?.waker();
+    let waker = Worker::new(kernel::static_lock_class!())?.waker();
     let endpoint = Endpoint::new(
         (
             Namespace::from_fd(namespace_fd.get())?,

@@ -33,7 +33,7 @@ impl Services {
         blank: Blank<Interface>,
         lineage: Lineage,
     ) -> Result<(Self, Arc<Interface>)> {
-        let worker = Worker::new()?;
+        let worker = Worker::new(kernel::static_lock_class!())?;
         let events = Events::new(&worker)?;
         let interface = Interface::new(common, port, attributes, blank, lineage, events.clone())?;
 
