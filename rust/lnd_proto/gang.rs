@@ -11,10 +11,12 @@
 //! that has [finished](Scheduler::finished).
 
 mod lane;
+mod lone;
 mod placement;
 mod slices;
 mod status;
 
+pub use lone::{lone_backlog, Admission};
 pub use placement::LOOKS;
 pub use slices::{PATIENCE, SLICE, STALL};
 pub use status::Usage;
@@ -29,8 +31,8 @@ use crate::{
     Error, Nid,
 };
 
-/// The most gangs of one network.
-pub const MAX_GANGS: usize = 1 << 16;
+/// The most gangs of one network. The benchmark has a build with none, to see what scheduling costs.
+pub const MAX_GANGS: usize = if cfg!(no_gangs) { 0 } else { 1 << 16 };
 /// The most members of one gang.
 pub const MAX_MEMBERS: usize = Nids::MAX;
 
@@ -50,7 +52,7 @@ pub struct Plan {
 pub enum Kind {
     /// A striped read or write, or the like.
     Planned,
-    /// One transfer, to a peer that other gangs want.
+    /// One transfer, which has been [deferred](Admission::Deferred).
     Lone,
     /// A stream that is served first come, first served, whatever its size or its wait.
     Fifo,
@@ -204,13 +206,7 @@ impl<M: Memory, T> Scheduler<M, T> {
     /// Whether it has no gangs.
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.gangs.len() == 0
-    }
-
-    /// Whether a lone transfer to `peer` has to take its turn. If not, it can just start.
-    pub fn is_contended(&self, peer: Nid) -> bool {
-        let lane = self.lanes.find(peer).and_then(|key| self.lanes.get(key));
-        lane.is_some_and(|it| it.members > it.lone_members)
+        MAX_GANGS == 0 || self.gangs.len() == 0
     }
 
     /// Makes a gang whose members each have so many transfers for a peer. `slots_of` is asked about
@@ -348,8 +344,9 @@ impl<M: Memory, T> Scheduler<M, T> {
                     .get(key)
                     .is_some_and(|it| it.in_flight < it.share)
             };
-            let mut running = lane.running.iter().copied();
-            match running.find(has_room).filter(|_| !lane.is_full()) {
+            let may_send =
+                |&key: &Key| !lane.is_full() || self.may_catch_up(lane, key) == Some(true);
+            match lane.running.iter().copied().find(has_room).filter(may_send) {
                 Some(member) => return self.send(member),
                 None => self.lanes.rest(key),
             };
@@ -366,14 +363,10 @@ impl<M: Memory, T> Scheduler<M, T> {
         (member.sent, member.unsent) = (number + 1, member.unsent - 1);
         member.ready -= 1;
         gang.unsent = gang.unsent.saturating_sub(1);
-        for count in [
-            &mut member.in_flight,
-            &mut gang.in_flight,
-            &mut lane.in_flight,
-        ] {
-            *count += 1;
-        }
-        (member.sent_at, lane.sent_at) = (now, now);
+        member.in_flight += 1;
+        gang.in_flight += 1;
+        member.sent_at = now;
+        lane.take_slot(now);
         self.slices.serve(gang.turn);
         let peer = lane.peer;
         if member.ready == 0 {
@@ -403,25 +396,30 @@ impl<M: Memory, T> Scheduler<M, T> {
     pub fn finished(&mut self, MemberId(key): MemberId, outcome: Result<(), Error>) -> Option<()> {
         let member = self.members.get_mut(key).filter(|it| it.in_flight > 0)?;
         let (gang_key, lane_key) = (member.gang, member.lane);
-        let (gang, lane) = (self.gangs.get_mut(gang_key)?, self.lanes.get_mut(lane_key)?);
-        for count in [
-            &mut member.in_flight,
-            &mut gang.in_flight,
-            &mut lane.in_flight,
-        ] {
-            *count -= 1;
-        }
+        let (gang, lane) = (self.gangs.get_mut(gang_key)?, self.lanes.get(lane_key)?);
+        member.in_flight -= 1;
+        gang.in_flight -= 1;
         match outcome.map_err(|error| Fault::at(lane.peer, error)) {
             Err(fault) => self.fail(gang_key, fault),
             Ok(()) if gang.state == State::Finishing => self.finish(gang_key),
             Ok(()) => None,
         };
-        self.wake(lane_key);
+        self.free_slot(lane_key)
+    }
+
+    #[inline]
+    fn free_slot(&mut self, key: Key) -> Option<()> {
+        let lane = self.lanes.get_mut(key)?;
+        lane.free_slot(self.slices.now);
+        let is_wanted = !lane.running.is_empty();
+        if !lane.stalled.is_empty() {
+            self.wake(key);
+        }
         self.finishes = self.finishes.wrapping_add(1);
         if self.finishes % placement::TRANSFERS_PER_LOOK == 0 {
             self.lanes.resume_one();
         }
-        self.lanes.attend(lane_key, Attention::Sending)
+        is_wanted.then(|| self.lanes.attend(key, Attention::Sending))?
     }
 
     /// Has a gang start nothing more, and end once what is under way has.
@@ -495,6 +493,9 @@ impl<M: Memory, T> Scheduler<M, T> {
 
     /// Frees its tables, if it has no gangs.
     pub fn trim(&mut self) {
+        if MAX_GANGS == 0 {
+            return;
+        }
         self.gangs.trim();
         self.members.trim();
         self.lanes.trim();

@@ -37,10 +37,7 @@ enum Tag {
     Served {
         seed: u64,
     },
-    Job {
-        job: Key,
-        number: u64,
-    },
+    Own(Own),
     /// The request of one of our `lnet_selftest` calls.
     Call(client::Step),
     /// The peer's PUT or GET for such a call.
@@ -52,7 +49,26 @@ enum Tag {
         member: MemberId,
         token: u64,
     },
-    Application(u64),
+}
+
+/// An operation of a job's, or else of the application's.
+#[derive(Clone, Copy)]
+struct Own {
+    job: Option<Key>,
+    /// Its number in the job, or the application's name for it.
+    token: u64,
+    /// Whether the scheduler must hear of its end.
+    is_counted: bool,
+}
+
+impl Own {
+    fn of(job: Option<Key>, token: u64) -> Self {
+        Self {
+            job,
+            token,
+            is_counted: false,
+        }
+    }
 }
 
 impl From<client::Step> for Tag {
@@ -157,6 +173,9 @@ impl<F: Fabric, C: Client> Node<F, C> {
     /// news: at zero, if at once. A turn must also follow whatever starts an operation.
     pub fn turn(&mut self, application: &mut impl Application<F>) -> Option<Instant> {
         let now = self.now();
+        if !self.gangs.is_empty() {
+            self.gangs.advance(now);
+        }
         self.transport.tick_if_due(now);
         self.transport.poll(&mut Services {
             me: self.transport.me().nid,
@@ -209,7 +228,15 @@ impl<F: Fabric, C: Client> Node<F, C> {
                 }
                 self.served_pool.give(done.span);
             }
-            Tag::Job { job, number } => self.job_finished(job, number, done.outcome, done.span),
+            Tag::Own(own) => {
+                if own.is_counted {
+                    self.gangs.lone_finished(done.peer);
+                }
+                match own.job {
+                    Some(job) => self.job_finished(job, own.token, done.outcome, done.span),
+                    None => application.finished(retagged(done, own.token), self),
+                }
+            }
             Tag::Call(step) | Tag::Callback(step) => {
                 let pool = match done.tag {
                     Tag::Call(_) => &mut self.own_pool,
@@ -226,7 +253,6 @@ impl<F: Fabric, C: Client> Node<F, C> {
                     None => pool.give(done.span),
                 }
             }
-            Tag::Application(token) => application.finished(retagged(done, token), self),
         }
     }
 
@@ -239,12 +265,11 @@ impl<F: Fabric, C: Client> Node<F, C> {
         span: Span<F::Buffer>,
         token: u64,
     ) -> Option<Done<F::Buffer, u64>> {
-        let tag = Tag::Application(token);
         let refused = gangs::start_lone(
             (&mut self.gangs, &mut self.transport),
             peer,
             (operation, span),
-            tag,
+            Own::of(None, token),
         )?;
         Some(retagged(refused, token))
     }

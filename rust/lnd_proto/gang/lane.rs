@@ -15,12 +15,22 @@ use crate::{
 /// The lower goes first.
 pub(super) type Rank = u32;
 
+/// By priority, then by the number of bits in what is left to send. It is never zero.
+#[inline]
+pub(super) fn rank_of(priority: u8, bytes: u64) -> Rank {
+    (Rank::from(!priority) << 8) + (1 + u64::BITS - bytes.leading_zeros())
+}
+
 /// A queue for each rank that is waiting. Ranks are few, however many the gangs are.
 pub(super) struct RunQueue<M: Memory>(M::Vector<(Rank, Queue)>);
 
 impl<M: Memory> RunQueue<M> {
     fn place(&self, rank: Rank) -> usize {
         self.0.partition_point(|it| it.0 < rank)
+    }
+
+    pub(super) fn best(&self) -> Option<Rank> {
+        Some(self.0.first()?.0)
     }
 
     /// That of `rank`, which must not be left empty.
@@ -74,7 +84,9 @@ pub(super) struct Lane<M: Memory> {
     pub(super) slots: u32,
     /// The shares of the running members.
     pub(super) reserved: u32,
+    /// Those beyond the slots are lone transfers, which wait at the connections.
     pub(super) in_flight: u32,
+    /// When a transfer last got a slot.
     pub(super) sent_at: Instant,
     /// The members that have a share, in the order that they got it.
     pub(super) running: M::Vector<Key>,
@@ -92,6 +104,20 @@ pub(super) struct Lane<M: Memory> {
 impl<M: Memory> Lane<M> {
     pub(super) fn is_full(&self) -> bool {
         self.in_flight >= self.slots
+    }
+
+    pub(super) fn take_slot(&mut self, now: Instant) {
+        if !self.is_full() {
+            self.sent_at = now;
+        }
+        self.in_flight += 1;
+    }
+
+    pub(super) fn free_slot(&mut self, now: Instant) {
+        self.in_flight -= 1;
+        if self.is_full() {
+            self.sent_at = now;
+        }
     }
 }
 

@@ -6,7 +6,7 @@
 //! waits on a lane where they do not, and is looked at again only when slots come free there.
 
 use super::{
-    lane::{Attention, Lane, Rank},
+    lane::{rank_of, Attention, Lane, Rank},
     Gang, Kind, Member, Scheduler, State, STALL,
 };
 use crate::{
@@ -53,8 +53,8 @@ impl Member {
 }
 
 impl<M: Memory, T> Scheduler<M, T> {
-    /// By time slice, then priority, then the number of bits in what is left to send.
-    fn rank(&self, key: Key) -> Rank {
+    /// The gang that has the time slice outranks all.
+    pub(super) fn rank(&self, key: Key) -> Rank {
         let Some(gang) = self
             .gangs
             .get(key)
@@ -68,11 +68,14 @@ impl<M: Memory, T> Scheduler<M, T> {
                 .unsent
                 .saturating_mul(gang.plan.transfer_size.max(PAGE).into()),
         };
-        (Rank::from(!gang.plan.priority) << 8) + (1 + u64::BITS - bytes.leading_zeros())
+        rank_of(gang.plan.priority, bytes)
     }
 
     /// The running members of a lane, and the ranks of their gangs.
-    fn rivals<'a>(&'a self, lane: &'a Lane<M>) -> impl Iterator<Item = (Rank, &'a Member)> {
+    pub(super) fn rivals<'a>(
+        &'a self,
+        lane: &'a Lane<M>,
+    ) -> impl Iterator<Item = (Rank, &'a Member)> {
         let members = lane.running.iter().filter_map(|&key| self.members.get(key));
         members.map(|member| (self.rank(member.gang), member))
     }

@@ -14,7 +14,7 @@ use crate::{
 pub struct Usage {
     /// By the running gangs.
     pub reserved: u32,
-    /// Tickets that are out.
+    /// Tickets that are out, and lone transfers that are counted.
     pub in_flight: u32,
 }
 

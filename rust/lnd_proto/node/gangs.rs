@@ -3,12 +3,12 @@
 //! The scheduler's place: between whoever starts transfers and the transport, which sends its own
 //! answers and credits without asking.
 
-use super::{retagged, Application, Node, Tag};
+use super::{retagged, Application, Node, Own, Tag};
 use crate::{
     arena::Key,
     control::{Client, GangStatus},
     fabric::{Fabric, Instant, Memory},
-    gang::{Fault, GangId, Kind, MemberId, Plan, Scheduler, Ticket},
+    gang::{Admission, Fault, GangId, Kind, MemberId, Plan, Scheduler, Ticket},
     pool::Span,
     transport::{Done, Operation, Transport},
     wire::MAX_PAYLOAD,
@@ -19,7 +19,7 @@ type Transfer<B> = (Operation, Span<B>);
 
 pub(super) enum Owner<B> {
     /// The transfer is here until it starts.
-    Lone(Nid, Tag, Option<Transfer<B>>),
+    Lone(Nid, Own, Option<Transfer<B>>),
     /// A striped load, and the stripe that is the gang's first member.
     Stripes(Key, usize),
     Application(u64),
@@ -33,31 +33,36 @@ pub(super) fn start_lone<F: Fabric>(
     (gangs, transport): (&mut Gangs<F>, &mut Transport<F, Tag>),
     peer: Nid,
     (operation, span): Transfer<F::Buffer>,
-    tag: Tag,
+    mut own: Own,
 ) -> Option<Done<F::Buffer, Tag>> {
-    match gangs.is_empty() {
-        true => transport.start(peer, operation, span, tag),
-        false => start_among_gangs((gangs, transport), peer, (operation, span), tag),
+    if !gangs.is_empty() {
+        match gangs.admit(peer, span.size()) {
+            Admission::Free => (),
+            Admission::Counted => own.is_counted = true,
+            Admission::Deferred => return defer((gangs, transport), peer, (operation, span), own),
+        }
     }
+    let refused = transport.start(peer, operation, span, Tag::Own(own))?;
+    if own.is_counted {
+        gangs.lone_finished(peer);
+    }
+    Some(refused)
 }
 
 #[cold]
 #[inline(never)]
-fn start_among_gangs<F: Fabric>(
+fn defer<F: Fabric>(
     (gangs, transport): (&mut Gangs<F>, &mut Transport<F, Tag>),
     peer: Nid,
     transfer: Transfer<F::Buffer>,
-    tag: Tag,
+    own: Own,
 ) -> Option<Done<F::Buffer, Tag>> {
-    if !gangs.is_contended(peer) {
-        return transport.start(peer, transfer.0, transfer.1, tag);
-    }
     let plan = Plan {
         transfer_size: transfer.1.size(),
         ..Plan::default()
     };
     gangs.advance(transport.fabric().now());
-    let owner = Owner::Lone(peer, tag, Some(transfer));
+    let owner = Owner::Lone(peer, own, Some(transfer));
     match gangs.open(
         (plan, Kind::Lone),
         &[(peer, 1)],
@@ -73,7 +78,9 @@ impl<B> Owner<B> {
     /// The end of a lone transfer that has not started.
     fn unstarted(self, error: Error) -> Option<Done<B, Tag>> {
         match self {
-            Self::Lone(peer, tag, transfer) => Some(Done::refused(tag, peer, transfer?.1, error)),
+            Self::Lone(peer, own, transfer) => {
+                Some(Done::refused(Tag::Own(own), peer, transfer?.1, error))
+            }
             _ => None,
         }
     }
@@ -131,7 +138,6 @@ impl<F: Fabric, C: Client> Node<F, C> {
         if self.transport.take_changed() {
             self.gangs.review(|peer| self.transport.slots(peer));
         }
-        self.gangs.advance(self.now());
         loop {
             while let Some(ticket) = self.gangs.next_ticket() {
                 self.redeem(ticket, application);
@@ -203,9 +209,9 @@ impl<F: Fabric, C: Client> Node<F, C> {
         done: Done<F::Buffer, Tag>,
         application: &mut impl Application<F>,
     ) {
-        let tag = match self.gangs.owner(member) {
-            Some((Owner::Lone(_, tag, _), _)) => *tag,
-            Some((Owner::Application(_), _)) | None => Tag::Application(token),
+        let own = match self.gangs.owner(member) {
+            Some((Owner::Lone(_, own, _), _)) => *own,
+            Some((Owner::Application(_), _)) | None => Own::of(None, token),
             Some((&mut Owner::Stripes(job, first), index)) => {
                 let outcome = self.stripe_finished(job, first + index, retagged(done, token));
                 self.gangs.finished(member, outcome);
@@ -213,6 +219,6 @@ impl<F: Fabric, C: Client> Node<F, C> {
             }
         };
         self.gangs.finished(member, done.outcome.map(drop));
-        self.pass_on(retagged(done, tag), application);
+        self.pass_on(retagged(done, Tag::Own(own)), application);
     }
 }

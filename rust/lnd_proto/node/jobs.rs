@@ -4,7 +4,7 @@
 
 use core::time::Duration;
 
-use super::{calls::Phase, gangs::start_lone, Node, Tag};
+use super::{calls::Phase, gangs::start_lone, Node, Own};
 use crate::{
     arena::Key,
     bench::{Kind, Run},
@@ -71,7 +71,7 @@ impl<F: Fabric, C: Client> Node<F, C> {
         if let Ok(job) = self.jobs.insert(Job { client, nid, work }) {
             let (get, number) = (Operation::Get { from: ping::MATCH }, GREETING);
             let way = (&mut self.gangs, &mut self.transport);
-            if let Some(done) = start_lone(way, nid, (get, sink), Tag::Job { job, number }) {
+            if let Some(done) = start_lone(way, nid, (get, sink), Own::of(Some(job), number)) {
                 self.job_finished(job, number, done.outcome, done.span);
             }
         }
@@ -134,9 +134,9 @@ impl<F: Fabric, C: Client> Node<F, C> {
             return None;
         };
         while let Some((number, operation, span)) = run.next(&mut self.own_pool) {
-            let tag = Tag::Job { job, number };
+            let own = Own::of(Some(job), number);
             let way = (&mut self.gangs, &mut self.transport);
-            if let Some(done) = start_lone(way, *nid, (operation, span), tag) {
+            if let Some(done) = start_lone(way, *nid, (operation, span), own) {
                 run.finished::<F::Buffer>(number, done.outcome.and(Err(Error::Cancelled)));
                 self.own_pool.give(done.span);
             }

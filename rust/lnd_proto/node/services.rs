@@ -2,7 +2,7 @@
 
 //! What a node does for its peers.
 
-use super::{Application, Tag};
+use super::{Application, Own, Tag};
 use crate::{
     bench,
     fabric::Fabric,
@@ -53,7 +53,7 @@ impl<F: Fabric, A: Application<F>> Portals<F::Buffer, Tag> for Services<'_, F, A
             matched.map(|(span, step)| (span, Tag::Callback(step)))
         } else {
             let (span, token) = self.application.offer(offer, self.pool)?;
-            Ok((span, Tag::Application(token)))
+            Ok((span, Tag::Own(Own::of(None, token))))
         }
     }
 }

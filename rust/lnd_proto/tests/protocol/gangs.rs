@@ -219,6 +219,34 @@ fn answers_and_credits_do_not_wait_for_an_urgent_gang_but_lone_transfers_do() {
 }
 
 #[test]
+fn lone_transfers_pass_a_long_gang_and_give_its_slots_back() {
+    let mut cluster = Cluster::of(3);
+    let long = submit(&mut cluster, stripes(&[1, 2], 1000));
+    cluster.run_until(|it| it.peer(0, 1).counters.completed > 0);
+    for verb in VERBS.repeat(10) {
+        assert_eq!(cluster.transfer(0, 1, verb, 5000), Ok(5000));
+    }
+    let (_, gang) = cluster.node(0).gangs(0).next().unwrap();
+    assert_eq!(gang.preemptions, 0);
+    assert_eq!(cluster.finish(&long), Ok(()));
+}
+
+#[test]
+fn a_lone_transfer_that_is_refused_keeps_no_slot() {
+    let mut cluster = Cluster::of(2);
+    assert_eq!(cluster.transfer(0, 1, PUT, 1), Ok(1));
+    open(&mut cluster, 1, &[1], 1, PUT).unwrap();
+    for _ in 0..20 {
+        assert_eq!(
+            cluster.transfer(0, 1, PUT, (1 << 20) + 1),
+            Err(Error::TOO_LONG)
+        );
+    }
+    let next = submit(&mut cluster, stripes(&[1], 10));
+    assert_eq!(cluster.finish(&next), Ok(()));
+}
+
+#[test]
 fn a_gang_ends_when_it_is_cancelled_or_its_client_has_gone() {
     let mut cluster = Cluster::of(3);
     let gang = open(&mut cluster, 1, &[1, 2], u64::MAX, PUT).unwrap();

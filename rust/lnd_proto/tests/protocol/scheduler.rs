@@ -18,6 +18,7 @@ const MILLISECOND: Duration = Duration::from_millis(1);
 struct Record {
     id: GangId,
     plan: Plan,
+    kind: Kind,
     peers: Vec<usize>,
     unsent: Vec<u64>,
     /// Nothing for a member that has not been started.
@@ -35,6 +36,8 @@ struct Model {
     opened: usize,
     /// With the gang and the peer of each, oldest first.
     tickets: Vec<(Ticket, usize, usize)>,
+    /// The peer of each lone transfer that is counted.
+    counted: Vec<usize>,
     ended: Vec<(usize, Result<(), Fault>)>,
 }
 
@@ -81,6 +84,7 @@ impl Model {
         let record = Record {
             id: id.map_err(|it| it.0)?,
             plan,
+            kind,
             peers: peers.to_vec(),
             unsent: vec![transfers; peers.len()],
             ready: vec![None; peers.len()],
@@ -129,7 +133,11 @@ impl Model {
                 .iter()
                 .filter(|it| (it.1, it.2) == (gang, peer));
             assert!(own.count() <= record.plan.slots.unwrap_or(u16::MAX).into());
-            assert!(self.in_flight(peer) <= self.slots[peer]);
+            let backlog = match record.kind {
+                Kind::Lone => lone_backlog(record.plan.transfer_size),
+                _ => 0,
+            };
+            assert!(self.in_flight(peer) <= self.slots[peer] + backlog);
         }
         while let Some((gang, outcome)) = self.scheduler.next_ended() {
             let record = self.gangs.remove(&gang).expect("a second end");
@@ -140,7 +148,44 @@ impl Model {
     }
 
     fn in_flight(&self, peer: usize) -> u32 {
-        self.tickets.iter().filter(|it| it.2 == peer).count() as u32
+        let peers = self.tickets.iter().map(|it| &it.2).chain(&self.counted);
+        peers.filter(|&&it| it == peer).count() as u32
+    }
+
+    /// Starts a lone transfer, as a node does.
+    fn lone(&mut self, peer: usize, transfer_size: u32) -> Admission {
+        let admission = self.scheduler.admit(nid(peer), transfer_size);
+        let plan = Plan {
+            transfer_size,
+            ..Plan::default()
+        };
+        match admission {
+            Admission::Free => (),
+            Admission::Counted => self.counted.push(peer),
+            Admission::Deferred => {
+                if let Ok(gang) = self.open(plan, Kind::Lone, &[peer], 1) {
+                    self.drive(gang, 0, 1);
+                }
+            }
+        }
+        admission
+    }
+
+    fn complete_counted(&mut self, index: usize) {
+        let peer = self.counted.remove(index);
+        self.scheduler.lone_finished(nid(peer));
+    }
+
+    fn complete_any(&mut self, random: &mut Random, outcome: Result<(), Error>) {
+        let index = random.below(self.tickets.len() + self.counted.len());
+        match index.checked_sub(self.tickets.len()) {
+            Some(index) => self.complete_counted(index),
+            None => self.complete(index, outcome),
+        }
+    }
+
+    fn is_busy(&self) -> bool {
+        !(self.tickets.is_empty() && self.counted.is_empty())
     }
 
     fn complete(&mut self, index: usize, outcome: Result<(), Error>) {
@@ -241,6 +286,10 @@ impl Model {
                 let member = random.below(self.gangs[&gang].peers.len());
                 self.drive(gang, member, random.pick(&[1, 3, u64::MAX]));
             }
+            10..=12 => {
+                let size = random.pick(&[0, 4096, 1 << 19, 1 << 20]);
+                self.lone(random.below(self.slots.len()), size);
+            }
             40 if !gangs.is_empty() => {
                 let record = self.gangs.get_mut(&random.pick(&gangs)).unwrap();
                 record.is_doomed = true;
@@ -251,13 +300,13 @@ impl Model {
                 self.slots[peer] = random.pick(&[0, 2, 4, 8, 8]);
                 self.scheduler.review(supply(&self.slots));
             }
-            step if !self.tickets.is_empty() => {
+            step if self.is_busy() => {
                 let outcome = if step == 42 {
                     Err(Error::TimedOut)
                 } else {
                     Ok(())
                 };
-                self.complete(random.below(self.tickets.len()), outcome);
+                self.complete_any(random, outcome);
             }
             _ => (),
         }
@@ -286,8 +335,8 @@ fn churn(random: &mut Random, has_faults: bool, failing_allocations: usize) -> (
         model.drive(gang, member, u64::MAX);
     }
     model.turn();
-    while !model.tickets.is_empty() {
-        model.complete(random.below(model.tickets.len()), Ok(()));
+    while model.is_busy() {
+        model.complete_any(random, Ok(()));
         model.turn();
     }
     assert!(
@@ -557,14 +606,11 @@ fn a_decision_examines_few_gangs_however_many_wait() {
 #[test]
 fn lone_transfers_among_gangs_allocate_nothing() {
     let mut model = Model::new(&[2, 2]);
-    assert!(!model.scheduler.is_contended(nid(0)));
     model.start(plan(0, None), &[0], 100_000);
-    assert_eq!(
-        [0, 1].map(|it| model.scheduler.is_contended(nid(it))),
-        [true, false]
-    );
     let mut allocations = || {
         for _ in 0..100 {
+            assert_eq!(model.lone(0, 1), Admission::Counted);
+            model.complete_counted(0);
             let lone = model.submit(plan(0, None), Kind::Lone, &[0], 1);
             (0..3).for_each(|_| model.serve(&[0]));
             assert!(!model.gangs.contains_key(&lone));
@@ -572,4 +618,88 @@ fn lone_transfers_among_gangs_allocate_nothing() {
         memory::attempts()
     };
     assert_eq!(allocations(), allocations());
+}
+
+#[test]
+fn a_lone_transfer_takes_the_next_slot_of_a_worse_gang_without_a_decision() {
+    let mut model = Model::new(&[2, 2, 2]);
+    assert_eq!(model.lone(0, 1), Admission::Free);
+    let long = model.start(plan(0, None), &[0, 1], 1000);
+    let examined = model.scheduler.examined();
+    assert_eq!(
+        [0, 2].map(|peer| model.lone(peer, 1)),
+        [Admission::Counted, Admission::Free]
+    );
+    model.serve(&[0]);
+    assert_eq!(model.status(long).sent, 4);
+    model.complete_counted(0);
+    model.turn();
+    let status = model.status(long);
+    assert_eq!((status.sent, status.preemptions), (5, 0));
+    assert_eq!(model.scheduler.examined(), examined);
+}
+
+#[test]
+fn a_mebibyte_of_lone_transfers_can_wait_at_a_connection() {
+    for (size, most) in [(0, 256), (4096, 256), (65536, 16), (1 << 20, 1)] {
+        let mut model = Model::new(&[2]);
+        model.start(plan(0, None), &[0], 100_000);
+        while model.lone(0, size) == Admission::Counted {}
+        model.turn();
+        assert_eq!(model.in_flight(0), 2 + most);
+    }
+}
+
+#[test]
+fn a_lone_transfer_takes_nothing_from_a_better_gang() {
+    let mut model = Model::new(&[3, 2, 2]);
+    model.start(plan(1, Some(2)), &[0], 100);
+    model.complete(0, Ok(()));
+    assert_eq!(
+        [0, 0].map(|peer| model.lone(peer, 1)),
+        [Admission::Counted, Admission::Deferred]
+    );
+
+    model.start(plan(2, Some(1)), &[1], 100);
+    model.start(plan(1, None), &[1], 100);
+    assert_eq!(model.lone(1, 1), Admission::Deferred);
+
+    model.start(plan(0, None), &[2], 8);
+    assert_eq!(
+        [1 << 20, 1].map(|size| model.lone(2, size)),
+        [Admission::Deferred, Admission::Counted]
+    );
+    model.turn();
+    assert_eq!([0, 1, 2].map(|it| model.in_flight(it)), [3, 2, 3]);
+}
+
+#[test]
+fn a_flood_of_lone_transfers_starves_no_gang_and_is_seldom_deferred() {
+    let mut model = Model::new(&[4]);
+    let long = model.open(plan(0, None), Kind::Planned, &[0], 1 << 20);
+    let (long, mut deferred, mut started) = (long.unwrap(), 0, 0);
+    for step in 0..30_000 {
+        // By then the connection has been full for longer than a stall takes.
+        if step == 10_000 {
+            model.drive(long, 0, u64::MAX);
+        }
+        while model.counted.len() + model.gangs.len() <= 32 {
+            started += 1;
+            deferred += usize::from(model.lone(0, 1) == Admission::Deferred);
+        }
+        model.turn();
+        model.now += MILLISECOND / 10;
+        model.scheduler.advance(model.now);
+        match model.tickets.is_empty() {
+            true => model.complete_counted(0),
+            false => model.complete(0, Ok(())),
+        }
+        let silence = model.now
+            - model.gangs[&long]
+                .sent_at
+                .max(1000 * MILLISECOND)
+                .min(model.now);
+        assert!(silence <= PATIENCE + 2 * SLICE);
+    }
+    assert!(deferred < started / 20, "{deferred} of {started}");
 }
