@@ -17,7 +17,7 @@ kdir = $(if $(wildcard $(KDIR)/rust/libkernel.rmeta),$(KDIR),$(METADATA_DIR)/$(r
 llvm = $(shell grep -qs '^CONFIG_LD_IS_LLD=y' "$(KDIR)/include/config/auto.conf" && echo LLVM=1)
 kbuild = $(MAKE) --no-print-directory -C "$(kdir)" M="$(CURDIR)" $(llvm)
 
-.PHONY: modules modules_install swap_install clippy kdir clean deb demo test test-package test-lustre bench soak
+.PHONY: modules modules_install swap_install clippy no_gangs kdir clean deb demo test test-package test-lustre bench soak
 
 modules: kdir
 	@mkdir -p "$(out)"
@@ -37,6 +37,10 @@ swap_install:
 
 clippy: kdir
 	@$(kbuild) MO="$(out)-clippy" CLIPPY=1 KRUSTFLAGS=-Dwarnings modules
+
+# What the gang suite measures a lone transfer against.
+no_gangs: kdir
+	@$(kbuild) MO="$(out)-no-gangs" KRUSTFLAGS=--cfg=no_gangs lnd_rs.ko
 
 kdir:
 	@scripts/check-kdir "$(KDIR)" $(RUSTC)

@@ -131,10 +131,10 @@ def publish(run: Run) -> None:
 
 
 def conclude(run: Run, options: argparse.Namespace) -> None:
-    saved = options.output / f"{options.suite}.json"
+    saved = options.output / f"{run.suite}.json"
     run.save(saved)
     print(f"\n{report(run)}\n\nWrote {saved}.")
-    if options.suite not in COMPARISONS:
+    if run.suite not in COMPARISONS:
         draw(run, saved.with_suffix(".svg"))
         print(f"Wrote {saved.with_suffix('.svg')}.")
     if options.check and (shortfalls := run.shortfalls()):

@@ -6,6 +6,7 @@ from statistics import fmean, quantiles
 
 from testing.harness.lnd import Json, reports
 
+from . import lone
 from .gang_mix import SERVERS, TRANSFER_BYTES, Gang, equal_sized, heavy_tailed
 from .results import Reading, Target
 from .stage import Comparison, Stage
@@ -110,4 +111,5 @@ def rows(first_seed: int) -> list[Comparison]:
             f"{MANY:,} gangs",
             f"{FEW:,} gangs",
         ),
+        *lone.ROWS,
     ]

@@ -36,10 +36,10 @@ class Stage:
         return fabric
 
     @contextmanager
-    def lnds(self) -> Iterator[list[Lnd]]:
+    def lnds(self, loading: str = "modprobe lnd_rs") -> Iterator[list[Lnd]]:
         """With lnd_rs loaded, and no network."""
         guest = self.fabric.guest
-        guest.run("modprobe lnd_rs")
+        guest.run(loading)
         yield lnds_of(self.fabric)
         guest.run("rmmod lnd_rs")
         guest.check_log()

@@ -7,7 +7,7 @@ with build_image("debug") as image, Guest(image, Machine(cpus=2)) as guest:
 
 from .errors import CommandError, GuestTimeoutError, KernelError, VmError
 from .guest import Guest, Job, Result
-from .image import CHECKOUT, Image, build_image, prebuilt_image
+from .image import CHECKOUT, Image, build_image, make, prebuilt_image
 from .machine import Disk, Machine
 
 __all__ = [
@@ -23,5 +23,6 @@ __all__ = [
     "Result",
     "VmError",
     "build_image",
+    "make",
     "prebuilt_image",
 ]

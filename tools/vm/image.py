@@ -79,8 +79,13 @@ def _quietly(*command: str | Path, cwd: Path = CHECKOUT, feed: str = "") -> str:
     return done.stdout
 
 
+def make(image: Image, target: str) -> None:
+    """Makes a target of the checkout's Makefile for the image's kernel."""
+    _quietly("make", f"-j{os.process_cpu_count()}", f"KDIR={image.kernel}/build", target)
+
+
 def _add_modules(image: Image) -> None:
-    _quietly("make", f"-j{os.process_cpu_count()}", f"KDIR={image.kernel}/build")
+    make(image, "modules")
     installed = image.kernel / "lib/modules" / image.release
     tree = image.directory / "lib/modules" / image.release
     (tree / "updates").mkdir(parents=True)
