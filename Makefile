@@ -5,7 +5,7 @@
 #   make swap_install       install the ipoib-rs command, which puts them in place of ib_ipoib
 #   make deb                build a DKMS package of both, and one of lndctl, into build/
 #   make demo | test | test-package | test-lustre | bench | soak
-#                           these fetch their own toolchain and kernel, and run in a VM
+#                           these fetch a kernel and its toolchain, and run in a VM
 
 KDIR ?= /lib/modules/$(shell uname -r)/build
 # Where Debian's headers get the Rust metadata that they lack.

@@ -38,9 +38,10 @@ as root, a range in /etc/subuid and /etc/subgid." bootstrap_root
 }
 
 # Sets SANDBOX, a command prefix that runs its arguments in the root.
-# The root is read-only, the cache is at /cache, and the checkout is where it is on the host.
+# The root is read-only, the cache is at /cache, the host's Rust is at /opt/rust, and the checkout
+# is where it is on the host.
 sandbox_command() {
-	local dir file
+	local dir file rust
 	SANDBOX=(bwrap --die-with-parent --unshare-user --uid 0 --gid 0 --unshare-pid
 		--proc /proc --dev /dev --dev-bind-try /dev/kvm /dev/kvm --dir /sys --dir /run
 		--tmpfs /tmp --dir /root --dir /mnt)
@@ -49,9 +50,10 @@ sandbox_command() {
 	for file in /etc/resolv.conf /etc/hosts /etc/ssl/certs/ca-certificates.crt; do
 		[[ -e $ROOT$file ]] && SANDBOX+=(--ro-bind-try "$file" "$file")
 	done
+	rust=$(rustc --print sysroot 2>/dev/null) && SANDBOX+=(--ro-bind "$rust" /opt/rust)
 	SANDBOX+=(--bind "$CACHE" /cache --bind "$TOP" "$TOP"
 		--setenv HOME /root --setenv TMPDIR /tmp --setenv LC_ALL C.UTF-8
-		--setenv PATH /usr/sbin:/usr/bin --setenv IPOIB_RS_BUILDENV 1
+		--setenv PATH "$TOP/scripts/env/bin:/usr/sbin:/usr/bin" --setenv IPOIB_RS_BUILDENV 1
 		--unsetenv CARGO_HOME --unsetenv RUSTUP_TOOLCHAIN --unsetenv PYTHONPATH)
 	"${SANDBOX[@]}" true ||
 		die "bubblewrap cannot start. Allow user namespaces (sysctl user.max_user_namespaces, \

@@ -2,7 +2,7 @@
 
 //! Generates the bindings, and C functions that stand in for the inline ones.
 
-use std::{env, path::PathBuf, process::Command};
+use std::{env, error::Error, path::PathBuf};
 
 const FUNCTIONS: &str = "\
     ibv_(query_device|(de)?alloc_(pd|mw)|(de)?reg_mr|bind_mw|(create|destroy)_(cq|comp_channel)\
@@ -11,18 +11,21 @@ const FUNCTIONS: &str = "\
     |resolve_(addr|route)|connect|accept|reject|notify|disconnect)";
 const TYPES: &str = "ibv_(access|device_cap|send|wc)_flags";
 
-fn main() {
+fn main() -> Result<(), Box<dyn Error>> {
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
-    let status = Command::new("bindgen")
-        .args(["bindings.h", "--no-prepend-enum-name", "--no-doc-comments"])
-        .args(["--no-layout-tests", "--with-derive-default"])
-        .args(["--allowlist-function", FUNCTIONS, "--allowlist-type", TYPES])
-        .args(["--wrap-static-fns", "--wrap-static-fns-path"])
-        .arg(out.join("inline"))
-        .arg("--output")
-        .arg(out.join("bindings.rs"))
-        .status();
-    assert!(status.expect("bindgen must be installed").success());
+    bindgen::builder()
+        .header("bindings.h")
+        .allowlist_function(FUNCTIONS)
+        .allowlist_type(TYPES)
+        .prepend_enum_name(false)
+        .generate_comments(false)
+        .layout_tests(false)
+        .derive_default(true)
+        .wrap_unsafe_ops(true)
+        .wrap_static_fns(true)
+        .wrap_static_fns_path(out.join("inline"))
+        .generate()?
+        .write_to_file(out.join("bindings.rs"))?;
     cc::Build::new()
         .file(out.join("inline.c"))
         .include(".")
@@ -30,4 +33,5 @@ fn main() {
     println!("cargo::rerun-if-changed=bindings.h");
     println!("cargo::rustc-link-lib=ibverbs");
     println!("cargo::rustc-link-lib=rdmacm");
+    Ok(())
 }

@@ -6,7 +6,7 @@ use std::net::Ipv4Addr;
 
 use verbs::{Device, Events, WindowType};
 
-use crate::{control::Settings, Error, NetworkName, Result};
+use crate::{Error, NetworkName, Result, control::Settings};
 
 /// Where a peer is, and how it behaves.
 #[derive(Clone, Debug, Default)]

@@ -17,7 +17,9 @@ pub enum Error {
     NoInterface(String),
     #[error("{0} has no IPv4 address")]
     NoAddress(String),
-    #[error("no RDMA device has the address {1} of {0}: see 'rdma link'; on RoCE, name the Ethernet device")]
+    #[error(
+        "no RDMA device has the address {1} of {0}: see 'rdma link'; on RoCE, name the Ethernet device"
+    )]
     NoDevice(String, Ipv4Addr),
     #[error("cannot open /dev/infiniband/rdma_cm ({}): it takes an RDMA device and the module rdma_ucm", .0.desc())]
     NoConnectionManager(Errno),

@@ -14,14 +14,13 @@ use nix::{
     errno::Errno,
     sys::epoll::{EpollEvent, EpollTimeout},
 };
-use verbs::{cm, Buffer, Device, Domain};
+use verbs::{Buffer, Device, Domain, cm};
 
 use crate::{
-    address_of,
+    Config, ConnectionConfig, Error, Nid, Result, TransferError, address_of,
     error::for_protocol,
     hub::{Hub, INTERRUPT, MANAGER},
-    link::{greeting, Link, Style},
-    Config, ConnectionConfig, Error, Nid, Result, TransferError,
+    link::{Link, Style, greeting},
 };
 
 /// The requests to connect that can wait, in the kernel and again here.

@@ -16,8 +16,8 @@ mod stripes;
 
 use std::hash::{BuildHasher, RandomState};
 
-pub use client::{get, put, Remote};
-pub use server::{serve, Server};
+pub use client::{Remote, get, put};
+pub use server::{Server, serve};
 
 fn random() -> u64 {
     RandomState::new().hash_one(())

@@ -14,7 +14,7 @@ use nix::{
     errno::Errno,
     sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags},
 };
-use verbs::{cm, Domain};
+use verbs::{Domain, cm};
 
 use crate::{Nid, TransferError};
 

@@ -23,17 +23,16 @@ mod link;
 mod peer;
 mod service;
 
-pub use config::{address_of, Config, ConnectionConfig, Windows};
+pub use config::{Config, ConnectionConfig, Windows, address_of};
 pub use error::{Error, Result};
 pub use gang::Gang;
 pub use lnd_proto::{
-    control,
+    Error as TransferError, NetworkName, Nid, control,
     gang::{Fault, Plan},
     transport::{Confirmation, Offer, Operation},
     wire::Match,
-    Error as TransferError, NetworkName, Nid,
 };
-pub use peer::{span, Peer};
+pub use peer::{Peer, span};
 pub use service::Service;
 pub use verbs::{Buffer, Events, Statistics, WindowType};
 

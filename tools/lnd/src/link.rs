@@ -11,16 +11,16 @@ use std::{
 };
 
 use lnd_proto::{
+    Error, Nid,
     fabric::{self, Completion, Event, Position, Role, Shape, Target},
     wire::{Greeting, MAX_MESSAGE},
-    Error, Nid,
 };
-use verbs::{cm, Access, Buffer, Claim, Device, Domain, Grant, QueuePair, Source, WindowType};
+use verbs::{Access, Buffer, Claim, Device, Domain, Grant, QueuePair, Source, WindowType, cm};
 
 use crate::{
+    ConnectionConfig,
     error::for_protocol,
     hub::{Hub, Inbox},
-    ConnectionConfig,
 };
 
 /// The kernel misses an ARP reply that comes before it has begun to wait, and looks again only when
@@ -164,10 +164,10 @@ impl fabric::Link for Link {
 
     fn next_event(&mut self) -> Option<Event> {
         // This is asked at all news, whereas a link that is still connecting is not polled.
-        if let Some(pair) = self.pair.as_mut().filter(|_| self.inbox.has_fired.take()) {
-            if let Err(error) = pair.wait(Some(Duration::ZERO)) {
-                return Some(Event::Ended(for_protocol(error)));
-            }
+        if let Some(pair) = self.pair.as_mut().filter(|_| self.inbox.has_fired.take())
+            && let Err(error) = pair.wait(Some(Duration::ZERO))
+        {
+            return Some(Event::Ended(for_protocol(error)));
         }
         loop {
             let event = self.inbox.events.borrow_mut().pop_front()?;
@@ -251,10 +251,10 @@ impl fabric::Link for Link {
     }
 
     fn revoke(&mut self, sink: &Loan) -> Result<(), Error> {
-        if let (Loan::Sink(grant, claim), pair) = (sink, self.pair()?) {
-            if let Some(grant) = grant.take() {
-                claim.set(Some(pair.revoke(grant)));
-            }
+        if let (Loan::Sink(grant, claim), pair) = (sink, self.pair()?)
+            && let Some(grant) = grant.take()
+        {
+            claim.set(Some(pair.revoke(grant)));
         }
         Ok(())
     }

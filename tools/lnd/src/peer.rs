@@ -20,9 +20,9 @@ use lnd_proto::{
 };
 
 use crate::{
-    fabric::Verbs, gang::Backlog, hub::INTERRUPT, service::Host, Buffer, Config, Confirmation,
-    ConnectionConfig, Done, Error, Gang, Match, Nid, Operation, Plan, Result, Service, Span,
-    Statistics, TransferError,
+    Buffer, Config, Confirmation, ConnectionConfig, Done, Error, Gang, Match, Nid, Operation, Plan,
+    Result, Service, Span, Statistics, TransferError, fabric::Verbs, gang::Backlog, hub::INTERRUPT,
+    service::Host,
 };
 
 type Reports = Rc<RefCell<VecDeque<(u32, Report)>>>;
@@ -194,7 +194,7 @@ impl<S: Service> Peer<S> {
             match answer {
                 Some(Report::Pong(pong)) => return Ok(pong),
                 Some(Report::Failure(it)) => {
-                    return Err(Error::Refused(nid, it.message.to_string()))
+                    return Err(Error::Refused(nid, it.message.to_string()));
                 }
                 _ => self.turn(None)?,
             }

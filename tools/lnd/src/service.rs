@@ -10,9 +10,9 @@ use lnd_proto::{
 };
 
 use crate::{
+    Done, Fault, Nid, Offer, Pool, Span, TransferError,
     fabric::Verbs,
     gang::{Backlog, Ready},
-    Done, Fault, Nid, Offer, Pool, Span, TransferError,
 };
 
 /// Answers the PUTs and GETs of other nodes. Pings and loads never get here, so `()` answers those

@@ -2,7 +2,7 @@
 
 //! The command line.
 
-use clap::{error::ErrorKind, CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand, error::ErrorKind};
 use lnd::Nid;
 
 use crate::{bench, files, list, net, output::Format, ping, replay, settings, user};
@@ -94,7 +94,7 @@ impl Cli {
 
     /// Options can stand anywhere, so clap does not know which commands they go with.
     fn mistake(&self) -> Option<String> {
-        use {net::Command::*, Command::*};
+        use {Command::*, net::Command::*};
         let (is_user, has_interface) = (self.user.user, self.network.interface.is_some());
         let has_network = has_interface || self.network.net.is_some();
         if let Some(name) = self.user.given().filter(|_| !is_user) {

@@ -11,8 +11,8 @@ use std::{
 use anyhow::Result;
 use indicatif::BinaryBytes;
 use lnd::{
-    files::{self, Remote, Server},
     Config, Nid, Peer, Service,
+    files::{self, Remote, Server},
 };
 use nix::sys::{
     signal::{SigSet, Signal},

@@ -7,7 +7,7 @@ use std::{
     time::Instant,
 };
 
-use anyhow::{anyhow, Context, Result};
+use anyhow::{Context, Result, anyhow};
 use lnd_proto::{
     control::{self, Field, Report, Request, Text},
     wire::Writer,
@@ -15,11 +15,11 @@ use lnd_proto::{
 use nix::{
     errno::Errno,
     libc::{
-        CTRL_ATTR_FAMILY_ID, CTRL_ATTR_FAMILY_NAME, CTRL_CMD_GETFAMILY, GENL_ID_CTRL, NLMSG_ERROR,
-        NLM_F_REQUEST,
+        CTRL_ATTR_FAMILY_ID, CTRL_ATTR_FAMILY_NAME, CTRL_CMD_GETFAMILY, GENL_ID_CTRL,
+        NLM_F_REQUEST, NLMSG_ERROR,
     },
-    poll::{ppoll, PollFd, PollFlags},
-    sys::socket::{self, sockopt, AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType},
+    poll::{PollFd, PollFlags, ppoll},
+    sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, sockopt},
 };
 
 use crate::backend::Backend;

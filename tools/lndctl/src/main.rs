@@ -20,7 +20,7 @@ use std::{io, process::ExitCode};
 
 use anyhow::Result;
 use lnd_proto::control::Request;
-use nix::sys::resource::{getrlimit, setrlimit, Resource};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use backend::Backend;
 use cli::{Cli, Command};

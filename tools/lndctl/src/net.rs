@@ -5,8 +5,8 @@
 use anyhow::Result;
 use lnd::address_of;
 use lnd_proto::{
-    control::{NewNetwork, Report, Request, Selection},
     Nid,
+    control::{NewNetwork, Report, Request, Selection},
 };
 
 use crate::{backend::Backend, cli::Cli, output};

@@ -9,7 +9,7 @@ use std::{
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use lnd_proto::control::{Record, Value};
-use serde_json::{json, Map, Value as Json};
+use serde_json::{Map, Value as Json, json};
 
 pub type Object = Map<String, Json>;
 

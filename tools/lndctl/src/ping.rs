@@ -8,10 +8,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{ensure, Result};
+use anyhow::{Result, ensure};
 use lnd_proto::{
-    control::{Destination, Failure, Pong, Report, Request},
     Nid,
+    control::{Destination, Failure, Pong, Report, Request},
 };
 use serde_json::json;
 

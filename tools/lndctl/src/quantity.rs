@@ -4,8 +4,8 @@
 
 use std::{str::FromStr, time::Duration};
 
-use anyhow::{ensure, Context, Result};
-use lnd_proto::{control::Nids, wire::MAX_PAYLOAD, Nid};
+use anyhow::{Context, Result, ensure};
+use lnd_proto::{Nid, control::Nids, wire::MAX_PAYLOAD};
 
 /// The nodes of a striped transfer, with commas between.
 #[derive(Clone)]

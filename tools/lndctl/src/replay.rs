@@ -9,11 +9,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{bail, ensure, Context, Result};
+use anyhow::{Context, Result, bail, ensure};
 use lnd_proto::{
+    Nid,
     bench::Kind,
     control::{Nids, Report, Request, Stripes},
-    Nid,
 };
 use serde_json::json;
 

@@ -4,13 +4,13 @@
 
 use std::ops::RangeInclusive;
 
-use anyhow::{bail, ensure, Result};
+use anyhow::{Result, bail, ensure};
 use clap::builder::RangedI64ValueParser;
 use lnd_proto::{
+    NetworkName,
     control::{Record, Settings, Text, Value},
     tunables::{MAX_CONNS_PER_PEER, MAX_QUEUE_DEPTH, MIN_QUEUE_DEPTH},
     wire::MAX_FRAGMENTS,
-    NetworkName,
 };
 
 #[derive(clap::Args)]

@@ -7,7 +7,7 @@ use std::{num::NonZeroU32, time::Instant};
 use anyhow::Result;
 use lnd::{Config, ConnectionConfig, Events, Peer, WindowType, Windows};
 use lnd_proto::control::{Report, Request};
-use serde_json::{json, Value};
+use serde_json::{Value, json};
 
 use crate::{backend::Backend, cli::Cli};
 

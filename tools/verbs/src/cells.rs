@@ -6,7 +6,7 @@ use std::{ptr, rc::Rc, slice};
 
 use nix::errno::Errno;
 
-use crate::{error::done, sys, Buffer, Domain, Error, Result};
+use crate::{Buffer, Domain, Error, Result, error::done, sys};
 
 /// Sets the identifiers of receives apart from those of sends.
 pub(crate) const RECEIVE: u64 = 1 << 63;

@@ -11,8 +11,9 @@ use std::{
 };
 
 use crate::{
+    Error, Result,
     error::{done, found, made, never_block},
-    sys, Error, Result,
+    sys,
 };
 
 /// Where the events of some [`Id`]s arrive. Its descriptor is readable while there are any.

@@ -15,12 +15,13 @@ use std::{
 
 use nix::{
     errno::Errno,
-    poll::{ppoll, PollFd, PollFlags},
+    poll::{PollFd, PollFlags, ppoll},
 };
 
 use crate::{
+    Device, Error, Result,
     error::{done, found, made, never_block},
-    sys, Device, Error, Result,
+    sys,
 };
 
 /// How many completions to take from a queue at once.

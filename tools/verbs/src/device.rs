@@ -10,10 +10,11 @@ use std::{
 };
 
 use crate::{
+    Result, WindowType,
     cm::Id,
     error::{done, made},
     memory::Region,
-    sys, Result, WindowType,
+    sys,
 };
 
 const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;

@@ -2,16 +2,12 @@
 
 //! Failures, and the three ways in which the libraries report them.
 
-use std::{
-    ffi::c_int,
-    os::fd::{AsRawFd, BorrowedFd},
-    ptr::NonNull,
-};
+use std::{ffi::c_int, os::fd::BorrowedFd, ptr::NonNull};
 
 use nix::{
     errno::Errno,
-    fcntl::{fcntl, FcntlArg, OFlag},
-    sys::resource::{getrlimit, Resource, RLIM_INFINITY},
+    fcntl::{FcntlArg, OFlag, fcntl},
+    sys::resource::{RLIM_INFINITY, Resource, getrlimit},
 };
 
 /// Why something failed.
@@ -70,6 +66,6 @@ pub(crate) fn found(name: &'static str, status: c_int) -> Result<bool> {
 }
 
 pub(crate) fn never_block(fd: BorrowedFd<'_>) -> Result<()> {
-    let result = fcntl(fd.as_raw_fd(), FcntlArg::F_SETFL(OFlag::O_NONBLOCK));
+    let result = fcntl(fd, FcntlArg::F_SETFL(OFlag::O_NONBLOCK));
     result.map(drop).map_err(|it| Error::Call("fcntl", it))
 }

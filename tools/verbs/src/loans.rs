@@ -12,10 +12,10 @@ use std::{
 };
 
 use crate::{
+    Buffer, Domain, Error, Result, Target, WindowType,
     sends::{Request, SendQueue},
     sys,
     window::{Bound, Unbound, Window},
-    Buffer, Domain, Error, Result, Target, WindowType,
 };
 
 /// What a peer may do.

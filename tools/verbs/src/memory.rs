@@ -11,8 +11,9 @@ use std::{
 };
 
 use crate::{
+    Device, Domain, Result,
     error::{done, made},
-    sys, Device, Domain, Result,
+    sys,
 };
 
 const ALIGNMENT: usize = 4096;
@@ -79,10 +80,12 @@ impl Buffer {
         access: u32,
     ) -> Result<NonNull<sys::ibv_mr>> {
         self.unpark();
-        if let Some(old) = &self.region {
-            if Rc::ptr_eq(&old.domain, domain) && old.extent == extent && old.access == access {
-                return Ok(old.raw);
-            }
+        if let Some(old) = &self.region
+            && Rc::ptr_eq(&old.domain, domain)
+            && old.extent == extent
+            && old.access == access
+        {
+            return Ok(old.raw);
         }
         self.deregister()?;
         assert!(extent.end <= self.size());

@@ -11,14 +11,14 @@ use std::{
 };
 
 use crate::{
-    cells::{Cells, Refill, RECEIVE},
-    cm::{private_len, Id},
-    completion::{outcome, Queues},
+    Access, Buffer, Claim, Domain, Error, Events, Fired, Grant, Result, Source, Target, WindowType,
+    cells::{Cells, RECEIVE, Refill},
+    cm::{Id, private_len},
+    completion::{Queues, outcome},
     error::done,
     loans::{Lent, Loans},
     sends::{Request, SendQueue},
-    sys, Access, Buffer, Claim, Domain, Error, Events, Fired, Grant, Result, Source, Target,
-    WindowType,
+    sys,
 };
 
 /// The size of a connection's queues.

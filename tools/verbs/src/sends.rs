@@ -7,7 +7,7 @@ use std::{
     ptr::{self, NonNull},
 };
 
-use crate::{error::done, sys, Error, Result, WindowType};
+use crate::{Error, Result, WindowType, error::done, sys};
 
 /// Where a peer's RDMA lands.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -4,7 +4,7 @@
 
 use std::{marker::PhantomData, ptr::NonNull, rc::Rc};
 
-use crate::{error::made, sends::Request, sys, Domain, Result};
+use crate::{Domain, Result, error::made, sends::Request, sys};
 
 /// The two kinds of memory window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

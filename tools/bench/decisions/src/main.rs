@@ -9,9 +9,9 @@ use std::{
 
 use clap::Parser;
 use lnd_proto::{
+    Nid,
     fabric::Memory,
     gang::{Kind, MemberId, Plan, Scheduler, Slots},
-    Nid,
 };
 
 const SERVERS: u64 = 4;

@@ -5,7 +5,7 @@
 //! The kernel's own figure will not do: it includes the interrupts and NAPI polls that an idle CPU
 //! runs. So a thread of the lowest priority takes up the slack, in a loop of known length.
 
-use anyhow::{ensure, Result};
+use anyhow::{Result, ensure};
 use nix::unistd::gettid;
 use std::{
     hint::black_box,

@@ -5,16 +5,16 @@
 //! `ping` itself will not do: it spins between closely spaced echoes.
 
 use crate::tcp;
-use anyhow::{bail, Context, Result};
+use anyhow::{Context, Result, bail};
 use clap::Args;
 use nix::{
     cmsg_space,
     sys::{
-        socket::{recvmsg, setsockopt, sockopt::ReceiveTimestampns, ControlMessageOwned, MsgFlags},
+        socket::{ControlMessageOwned, MsgFlags, recvmsg, setsockopt, sockopt::ReceiveTimestampns},
         time::TimeSpec,
     },
 };
-use serde_json::{json, Value};
+use serde_json::{Value, json};
 use socket2::{Domain, Protocol, Socket, Type};
 use std::{
     net::{Ipv4Addr, SocketAddr},

@@ -11,9 +11,8 @@ use clap::Args;
 use nix::{
     errno::Errno,
     sys::socket::{
-        recvmmsg, sendmmsg, setsockopt,
+        MsgFlags, MultiHeaders, SockaddrStorage, recvmmsg, sendmmsg, setsockopt,
         sockopt::{RcvBufForce, UdpGroSegment, UdpGsoSegment},
-        MsgFlags, MultiHeaders, SockaddrStorage,
     },
 };
 use serde_json::Value;
@@ -24,8 +23,8 @@ use std::{
     os::fd::AsRawFd,
     path::Path,
     sync::{
-        atomic::{AtomicBool, Ordering::Relaxed},
         Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::Duration,
 };

@@ -7,15 +7,15 @@
 use crate::idle::IdleClock;
 use anyhow::Result;
 use clap::Args;
-use nix::time::{clock_gettime, ClockId};
-use serde_json::{json, Value};
+use nix::time::{ClockId, clock_gettime};
+use serde_json::{Value, json};
 use std::{
     fs, io,
     path::PathBuf,
     process,
     sync::{
-        atomic::{AtomicU64, Ordering::Relaxed},
         Barrier,
+        atomic::{AtomicU64, Ordering::Relaxed},
     },
     thread,
     time::Duration,

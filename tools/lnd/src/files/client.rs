@@ -16,7 +16,7 @@ use super::{
     session::{Direction, Session},
     stripes::{Header, Layout},
 };
-use crate::{control::Nids, Error, Nid, Peer, Result, Service};
+use crate::{Error, Nid, Peer, Result, Service, control::Nids};
 
 /// A file on one server, or striped over several.
 #[derive(Clone, Debug)]

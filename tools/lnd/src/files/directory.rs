@@ -14,7 +14,7 @@ use rustix::{
     io::Errno,
 };
 
-use super::partial::{not_regular, Partial};
+use super::partial::{Partial, not_regular};
 
 const PLACE: OFlags = OFlags::DIRECTORY.union(OFlags::CLOEXEC);
 /// Opening a FIFO must not wait for a writer.
@@ -79,7 +79,7 @@ impl Directory {
 mod tests {
     use std::{
         fs::{self, Permissions},
-        os::unix::fs::{symlink, PermissionsExt},
+        os::unix::fs::{PermissionsExt, symlink},
     };
 
     use super::*;

@@ -15,7 +15,7 @@ use std::{
 use super::{
     directory::Directory,
     partial::Partial,
-    protocol::{self, Command, Status, Ticket, CONTROL, DATA, MAX_PATH},
+    protocol::{self, CONTROL, Command, DATA, MAX_PATH, Status, Ticket},
 };
 use crate::{Error, Nid, Offer, Peer, Pool, Result, Service, Span, TransferError};
 

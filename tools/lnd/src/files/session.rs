@@ -9,13 +9,13 @@ use std::{
 };
 
 use super::{
-    protocol::{self, Command, Ticket, CONTROL, DATA, MAX_STATUS},
-    stripes::{Header, Layout, Piece, HEADER, PIECE},
     Remote,
+    protocol::{self, CONTROL, Command, DATA, MAX_STATUS, Ticket},
+    stripes::{HEADER, Header, Layout, PIECE, Piece},
 };
 use crate::{
-    peer::outcome, span, Confirmation, Error, Gang, Match, Nid, Operation, Peer, Plan, Result,
-    Service, Span, TransferError,
+    Confirmation, Error, Gang, Match, Nid, Operation, Peer, Plan, Result, Service, Span,
+    TransferError, peer::outcome, span,
 };
 
 /// How many pieces to have under way, unless that is less than two rows.

@@ -11,7 +11,7 @@ use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use nix::poll::{poll, PollFd, PollFlags, PollTimeout};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 const TRACING: &str = "/sys/kernel/debug/tracing/instances/steady_clock";
 const REQUEST: &str = "9p_client_req";

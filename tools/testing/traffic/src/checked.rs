@@ -3,10 +3,10 @@
 //! Traffic in which every byte must arrive, unchanged and in order.
 
 use crate::namespace::within;
-use anyhow::{bail, ensure, Context, Result};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use nix::net::if_::if_nametoindex;
-use rand::{rngs::SmallRng, RngCore, SeedableRng};
+use rand::{Rng, SeedableRng, rngs::SmallRng};
 use socket2::{Domain, InterfaceIndexOrAddress, SockRef, Socket, Type};
 use std::io::{Read, Write};
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, UdpSocket};

@@ -2,12 +2,12 @@
 
 //! Traffic that may be lost, but never changed.
 
-use crate::checked::{group_socket, join, payload, udp_socket_for, Changed, Stream};
+use crate::checked::{Changed, Stream, group_socket, join, payload, udp_socket_for};
 use crate::namespace::within;
-use anyhow::{ensure, Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 use nix::time::ClockId;
-use rand::{rngs::SmallRng, Rng, SeedableRng};
+use rand::{RngExt, SeedableRng, rngs::SmallRng};
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::{fs, path::PathBuf, thread, time::Duration};
@@ -53,16 +53,16 @@ impl Endure {
             fs::write(&draft, serde_json::to_vec(&progress)?)?;
             fs::rename(draft, &self.progress)?;
             // However slow the guest is, most of its time must be left for the rest.
-            thread::sleep((cpu_time()? - began) * random.gen_range(0..8));
+            thread::sleep((cpu_time()? - began) * random.random_range(0..8));
         }
         Ok(())
     }
 
     fn stream(&self, address: IpAddr, random: &mut SmallRng) -> Result<usize> {
         let stream = Stream {
-            seed: random.gen::<u32>() as usize,
-            kib: 1 << random.gen_range(0..8),
-            block_kib: 1 << random.gen_range(2..8),
+            seed: random.random::<u32>() as usize,
+            kib: 1 << random.random_range(0..8),
+            block_kib: 1 << random.random_range(2..8),
             patience: STREAM_PATIENCE,
         };
         stream.exchange(&self.peer, address)?;
@@ -83,14 +83,14 @@ impl Endure {
         near.set_write_timeout(Some(DATAGRAM_PATIENCE))?;
         far.set_read_timeout(Some(DATAGRAM_PATIENCE))?;
 
-        let count = random.gen_range(1..24);
+        let count = random.random_range(1..24);
         for _ in 0..count {
-            let limit = if random.gen_ratio(1, 30) {
+            let limit = if random.random_ratio(1, 30) {
                 LARGEST_DATAGRAM
             } else {
                 2500
             };
-            let datagram = labeled(random.gen(), random.gen_range(0..limit) as u16);
+            let datagram = labeled(random.random(), random.random_range(0..limit) as u16);
             near.send_to(&datagram, far.local_addr()?)?;
         }
         let mut buffer = vec![0; 2 * LARGEST_DATAGRAM];

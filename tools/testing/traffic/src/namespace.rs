@@ -3,7 +3,7 @@
 //! Sockets in other network namespaces.
 
 use anyhow::{Context, Result};
-use nix::sched::{setns, CloneFlags};
+use nix::sched::{CloneFlags, setns};
 use std::fs::File;
 
 /// Calls `open` in the namespace that `ip netns` knows as `name`. Its sockets stay there.

@@ -2,7 +2,7 @@
 
 //! RoCEv2 unreliable datagrams with any payload, such as no driver would send.
 
-use anyhow::{ensure, Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 use nix::libc::{IPPROTO_RAW, IPPROTO_UDP};
 use socket2::{Domain, Socket, Type};
@@ -93,7 +93,7 @@ fn invariant_crc(packet: &[u8]) -> u32 {
 
 fn from_hex(text: &str) -> Result<Vec<u8>> {
     ensure!(
-        text.len() % 2 == 0 && text.bytes().all(|digit| digit.is_ascii_hexdigit()),
+        text.len().is_multiple_of(2) && text.bytes().all(|digit| digit.is_ascii_hexdigit()),
         "{text:?} is not pairs of hexadecimal digits"
     );
     (0..text.len())

@@ -5,11 +5,11 @@
 //! No safe call sets `SO_ZEROCOPY`, so the caller supplies a connected IPv4 socket that has it.
 
 use crate::checked::PATIENCE;
-use anyhow::{bail, ensure, Context, Result};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
-use nix::libc::{sock_extended_err, sockaddr_in, MSG_ZEROCOPY};
-use nix::poll::{poll, PollFd, PollFlags, PollTimeout};
-use nix::sys::socket::{recvmsg, ControlMessageOwned, MsgFlags};
+use nix::libc::{MSG_ZEROCOPY, sock_extended_err, sockaddr_in};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
 use socket2::SockRef;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};

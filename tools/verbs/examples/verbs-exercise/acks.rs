@@ -4,11 +4,11 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{ensure, Context, Result};
-use serde_json::{json, Map, Value};
+use anyhow::{Context, Result, ensure};
+use serde_json::{Map, Value, json};
 use verbs::{Completion, Events, Fired, QueuePair};
 
-use crate::loopback::{await_completion, complete, is_readable, Loopback, PATIENCE};
+use crate::loopback::{Loopback, PATIENCE, await_completion, complete, is_readable};
 
 fn connect(loopback: &Loopback, receive_queue: bool, max: u32) -> Result<(QueuePair, QueuePair)> {
     let events = Events {

@@ -9,11 +9,11 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{bail, ensure, Result};
-use nix::poll::{ppoll, PollFd, PollFlags};
+use anyhow::{Result, bail, ensure};
+use nix::poll::{PollFd, PollFlags, ppoll};
 use verbs::{
-    cm::{Channel, Event, Id},
     Completion, Device, Domain, Events, QueuePair, Shape, WindowType,
+    cm::{Channel, Event, Id},
 };
 
 pub const PATIENCE: Option<Duration> = Some(Duration::from_secs(60));

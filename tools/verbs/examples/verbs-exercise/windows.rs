@@ -4,11 +4,11 @@
 
 use std::{ops::Range, time::Instant};
 
-use anyhow::{anyhow, Context, Result};
-use serde_json::{json, Map, Value};
+use anyhow::{Context, Result, anyhow};
+use serde_json::{Map, Value, json};
 use verbs::{Access, Buffer, Completion, Grant, QueuePair, Target, WindowType};
 
-use crate::loopback::{await_completion, complete, Loopback};
+use crate::loopback::{Loopback, await_completion, complete};
 
 const KINDS: [(&str, Option<WindowType>); 3] = [
     ("1", Some(WindowType::One)),

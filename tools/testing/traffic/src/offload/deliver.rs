@@ -5,14 +5,14 @@
 //! UDP goes to a socket, which must get the intact datagrams and no others. TCP goes to a closed
 //! port, where it is checked and counted all the same.
 
-use super::link::{prepare_to_receive, Link, Peer};
-use super::packet::{random_bytes, Damage, Headers, Transport};
 use super::Tally;
+use super::link::{Link, Peer, prepare_to_receive};
+use super::packet::{Damage, Headers, Transport, random_bytes};
 use crate::namespace::within;
-use anyhow::{ensure, Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 use nix::sys::socket::{setsockopt, sockopt::UdpGroSegment};
-use rand::{rngs::SmallRng, SeedableRng};
+use rand::{SeedableRng, rngs::SmallRng};
 use std::net::{IpAddr, UdpSocket};
 
 const TRAIN: usize = 5;

@@ -2,13 +2,13 @@
 
 //! Random trains of segments, which a router must pass on as they came, merged or not.
 
-use super::link::{describe, Link, Peer, Tap, MTU, WINDOW};
-use super::packet::{random_bytes, remote_address, Damage, Headers, Transport, ACK, ECE};
 use super::Tally;
+use super::link::{Link, MTU, Peer, Tap, WINDOW, describe};
+use super::packet::{ACK, Damage, ECE, Headers, Transport, random_bytes, remote_address};
 use crate::namespace::within;
-use anyhow::{bail, Context, Result};
+use anyhow::{Context, Result, bail};
 use clap::Args;
-use rand::{rngs::SmallRng, seq::SliceRandom, Rng, SeedableRng};
+use rand::{RngExt, SeedableRng, rngs::SmallRng, seq::IndexedRandom};
 use std::collections::{BTreeMap, VecDeque};
 
 /// More than the driver can merge at once.
@@ -65,7 +65,7 @@ impl Flow {
         Self {
             number,
             headers: Headers::random(rng, options.transport, destination),
-            segment_len: rng.gen_range(200..=MAX_SEGMENT_LEN),
+            segment_len: rng.random_range(200..=MAX_SEGMENT_LEN),
             repeats_ids: options.repeat_ids,
         }
     }
@@ -86,21 +86,21 @@ impl Flow {
     /// Now and then changes something for all the segments to come.
     fn drift(&mut self, rng: &mut SmallRng) {
         let headers = &mut self.headers;
-        if self.repeats_ids && rng.gen_ratio(1, 3) {
+        if self.repeats_ids && rng.random_ratio(1, 3) {
             headers.id = headers.id.wrapping_sub(1);
         }
-        match rng.gen_range(0..120) {
+        match rng.random_range(0..120) {
             0 => headers.sequence = headers.sequence.wrapping_add(self.segment_len as u32),
-            1 => headers.id = rng.gen(),
-            2 => self.segment_len = rng.gen_range(200..=MAX_SEGMENT_LEN),
-            3 => headers.ttl = rng.gen_range(2..=255),
-            4 => headers.class ^= 1 << rng.gen_range(0..8),
+            1 => headers.id = rng.random(),
+            2 => self.segment_len = rng.random_range(200..=MAX_SEGMENT_LEN),
+            3 => headers.ttl = rng.random_range(2..=255),
+            4 => headers.class ^= 1 << rng.random_range(0..8),
             5 => headers.dont_fragment ^= true,
-            6 => headers.acknowledged = rng.gen(),
-            7 => headers.window = rng.gen(),
+            6 => headers.acknowledged = rng.random(),
+            7 => headers.window = rng.random(),
             8 => headers.flags ^= ECE,
             9 => rng.fill(&mut headers.tcp_options[..]),
-            10 => headers.tcp_options = vec![1; 4 * rng.gen_range(0..=10)],
+            10 => headers.tcp_options = vec![1; 4 * rng.random_range(0..=10)],
             _ => (),
         }
     }
@@ -109,9 +109,9 @@ impl Flow {
     fn segment(&mut self, rng: &mut SmallRng) -> Passage {
         self.drift(rng);
         let (mut headers, mut len, mut damage) = (self.headers.clone(), self.segment_len, None);
-        match rng.gen_range(0..60) {
-            0..=3 => headers.flags = (headers.flags ^ (1 << rng.gen_range(0..12))) | ACK,
-            4 | 5 => len = rng.gen_range(1..len),
+        match rng.random_range(0..60) {
+            0..=3 => headers.flags = (headers.flags ^ (1 << rng.random_range(0..12))) | ACK,
+            4 | 5 => len = rng.random_range(1..len),
             6 => len = 0,
             7 => headers.ip_options = 1,
             8 | 9 => damage = headers.damages().choose(rng).copied(),
@@ -156,11 +156,11 @@ fn burst(rng: &mut SmallRng, options: &Forward) -> Vec<Passage> {
         .map(|turn| flows[turn / 2 % FLOWS].segment(rng))
         .collect();
     while passages.len() + MAX_TRAIN <= WINDOW {
-        let flow = &mut flows[rng.gen_range(0..FLOWS)];
-        passages.extend((0..rng.gen_range(1..=MAX_TRAIN)).map(|_| flow.segment(rng)));
+        let flow = &mut flows[rng.random_range(0..FLOWS)];
+        passages.extend((0..rng.random_range(1..=MAX_TRAIN)).map(|_| flow.segment(rng)));
     }
     for _ in 0..4 {
-        let at = rng.gen_range(1..passages.len());
+        let at = rng.random_range(1..passages.len());
         passages.swap(at - 1, at);
     }
     passages

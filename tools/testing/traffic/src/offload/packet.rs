@@ -4,7 +4,7 @@
 
 use clap::ValueEnum;
 use nix::libc::{IPPROTO_DSTOPTS, IPPROTO_HOPOPTS, IPPROTO_ROUTING};
-use rand::{rngs::SmallRng, Rng};
+use rand::{RngExt, rngs::SmallRng};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 pub const FIN: u16 = 0x01;
@@ -19,7 +19,7 @@ const SOURCE_V6: Ipv6Addr = Ipv6Addr::new(0x2001, 0xdb8, 1, 0, 0, 0, 0, 100);
 
 /// One of a few addresses beyond the peer, in 192.0.2.128/25 or 2001:db8:2::/64.
 pub fn remote_address(rng: &mut SmallRng, is_ipv6: bool) -> IpAddr {
-    let host = rng.gen_range(200..204);
+    let host = rng.random_range(200..204);
     match is_ipv6 {
         true => Ipv6Addr::new(0x2001, 0xdb8, 2, 0, 0, 0, 0, host.into()).into(),
         false => Ipv4Addr::new(192, 0, 2, host).into(),
@@ -102,22 +102,22 @@ pub struct Headers {
 impl Headers {
     /// Without IP options. The identification and the sequence number are about to wrap.
     pub fn random(rng: &mut SmallRng, transport: Transport, destination: IpAddr) -> Self {
-        let option_words = rng.gen_range(0..=10);
+        let option_words = rng.random_range(0..=10);
         Self {
             destination,
             routed_to: None,
             ip_options: 0,
-            class: rng.gen(),
-            label: rng.gen(),
-            ttl: rng.gen_range(2..=255),
-            id: u16::MAX - rng.gen_range(0..8),
-            dont_fragment: rng.gen(),
+            class: rng.random(),
+            label: rng.random(),
+            ttl: rng.random_range(2..=255),
+            id: u16::MAX - rng.random_range(0..8),
+            dont_fragment: rng.random(),
             transport,
-            ports: rng.gen(),
-            sequence: u32::MAX - rng.gen_range(0..4000),
-            acknowledged: rng.gen(),
+            ports: rng.random(),
+            sequence: u32::MAX - rng.random_range(0..4000),
+            acknowledged: rng.random(),
             flags: ACK,
-            window: rng.gen(),
+            window: rng.random(),
             tcp_options: random_bytes(rng, 4 * option_words),
         }
     }

@@ -4,16 +4,16 @@
 //!
 //! A datagram with a wrong checksum is lost, so the peer should leave checksums to its stack.
 
+use super::Tally;
 use super::link::prepare_to_receive;
 use super::packet::random_bytes;
-use super::Tally;
 use crate::{checked::udp_socket_for, namespace::within};
-use anyhow::{ensure, Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 use nix::libc::{MSG_MORE, O_TMPFILE};
 use nix::sys::sendfile::sendfile;
 use nix::sys::socket::{setsockopt, sockopt::UdpGsoSegment};
-use rand::{rngs::SmallRng, Rng, SeedableRng};
+use rand::{RngExt, SeedableRng, rngs::SmallRng};
 use socket2::SockRef;
 use std::net::{IpAddr, UdpSocket};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
@@ -56,7 +56,7 @@ fn connect(far: &UdpSocket) -> Result<UdpSocket> {
 
 impl Flow {
     fn choose_segment_len(&mut self) -> Result<usize> {
-        let len = self.rng.gen_range(600..1900);
+        let len = self.rng.random_range(600..1900);
         setsockopt(&self.near, UdpGsoSegment, &len)?;
         Ok(len as usize)
     }
@@ -76,10 +76,10 @@ impl Flow {
         // sent: they keep the pieces from joining up.
         let spacer = connect(&self.far)?;
         let segment_len = self.choose_segment_len()?;
-        let longest = if self.rng.gen() { 300 } else { 1500 };
+        let longest = if self.rng.random() { 300 } else { 1500 };
         let mut sent = Vec::new();
         for _ in 0..PIECES {
-            let len = self.rng.gen_range(1..longest);
+            let len = self.rng.random_range(1..longest);
             let piece = random_bytes(&mut self.rng, len);
             SockRef::from(&self.near).send_with_flags(&piece, MSG_MORE)?;
             SockRef::from(&spacer).send_with_flags(&[0], MSG_MORE)?;
@@ -104,8 +104,8 @@ impl Flow {
         for number in 0..count {
             let segment_len = self.choose_segment_len()?;
             let longest = [200, segment_len, FILE_LEN][number % 3];
-            let len = self.rng.gen_range(1..longest);
-            let mut offset = self.rng.gen_range(0..=FILE_LEN - len) as i64;
+            let len = self.rng.random_range(1..longest);
+            let mut offset = self.rng.random_range(0..=FILE_LEN - len) as i64;
             let sent = sendfile(&self.near, &file, Some(&mut offset), len)?;
             self.rewrite(&file)?;
             self.receive(sent, segment_len)?;

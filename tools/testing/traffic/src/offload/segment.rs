@@ -5,13 +5,13 @@
 //! No safe call sets `PACKET_VNET_HDR`, so the caller supplies a packet socket that has it. The
 //! peer must not merge.
 
-use super::link::{describe, Link, Peer, Tap, INTERFACE, LINK_HEADER_LEN, MTU, WINDOW};
-use super::packet::{random_bytes, remote_address, Headers, Transport, CWR, ECE, FIN, PSH};
 use super::Tally;
+use super::link::{INTERFACE, LINK_HEADER_LEN, Link, MTU, Peer, Tap, WINDOW, describe};
+use super::packet::{CWR, ECE, FIN, Headers, PSH, Transport, random_bytes, remote_address};
 use crate::namespace::within;
-use anyhow::{ensure, Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
-use rand::{rngs::SmallRng, Rng, SeedableRng};
+use rand::{RngExt, SeedableRng, rngs::SmallRng};
 use std::{io, os::fd::AsFd};
 
 /// The kernel's `TCP_MIN_GSO_SIZE`.
@@ -45,10 +45,10 @@ fn random_headers(rng: &mut SmallRng, number: usize) -> Headers {
     let is_ipv6 = number % 4 >= 2;
     let destination = remote_address(rng, is_ipv6);
     let mut headers = Headers::random(rng, transport, destination);
-    headers.flags |= rng.gen::<u16>() & (FIN | PSH | ECE | CWR);
+    headers.flags |= rng.random::<u16>() & (FIN | PSH | ECE | CWR);
     headers.routed_to = (number % 5 == 4).then(|| remote_address(rng, is_ipv6));
-    if rng.gen_ratio(1, 3) {
-        headers.ip_options = rng.gen_range(1..=if is_ipv6 { 40 } else { 8 });
+    if rng.random_ratio(1, 3) {
+        headers.ip_options = rng.random_range(1..=if is_ipv6 { 40 } else { 8 });
     }
     headers
 }
@@ -59,25 +59,28 @@ impl Large {
         let headers = random_headers(rng, number);
         let is_udp = headers.transport == Transport::Udp;
         let full = MTU - headers.payload_offset();
-        let tiny = rng.gen_range(MIN_SEGMENT_LEN..40);
+        let tiny = rng.random_range(MIN_SEGMENT_LEN..40);
         let (count, segment_len) = match number % 32 {
             // TCP, as the kernel allows no more for UDP.
-            2 => (RING + rng.gen_range(1..10), tiny),
+            2 => (RING + rng.random_range(1..10), tiny),
             // Behind another packet, so that the ring fills halfway through.
             5 => (RING, tiny),
             8 | 9 => (32, full),
-            10..=13 => (1, rng.gen_range(1..300)),
-            14..=17 => (rng.gen_range(2..6), tiny),
-            _ => (rng.gen_range(1..7), rng.gen_range(MIN_SEGMENT_LEN..=full)),
+            10..=13 => (1, rng.random_range(1..300)),
+            14..=17 => (rng.random_range(2..6), tiny),
+            _ => (
+                rng.random_range(1..7),
+                rng.random_range(MIN_SEGMENT_LEN..=full),
+            ),
         };
-        let len = count * segment_len - rng.gen_range(0..segment_len) * rng.gen_range(0..=1);
+        let len = count * segment_len - rng.random_range(0..segment_len) * rng.random_range(0..=1);
         let mut this = Self {
             headers,
             payload: random_bytes(rng, len),
             segment_len,
-            linear: rng.gen_range(0..len.min(3000)),
+            linear: rng.random_range(0..len.min(3000)),
         };
-        if is_udp && segment_len.min(len) >= 2 && rng.gen_ratio(1, 4) {
+        if is_udp && segment_len.min(len) >= 2 && rng.random_ratio(1, 4) {
             this.make_first_checksum_zero();
         }
         this
