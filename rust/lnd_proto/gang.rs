@@ -367,9 +367,13 @@ impl<M: Memory, T> Scheduler<M, T> {
         gang.in_flight += 1;
         member.sent_at = now;
         lane.take_slot(now);
-        self.slices.serve(gang.turn);
-        let peer = lane.peer;
-        if member.ready == 0 {
+        let (peer, turn, is_last) = (lane.peer, gang.turn, member.ready == 0);
+        // Members run together, so a gang of which one is shut out still earns a slice.
+        let is_shut_out = |(_, it): (Key, &Member)| it.share > 0 && it.in_flight == 0;
+        if self.slices.is_favoured(gang_key) || !self.members_of(gang_key).any(is_shut_out) {
+            self.slices.serve(turn);
+        }
+        if is_last {
             self.release(key);
             if self.members_of(gang_key).all(|it| it.1.ready == 0) {
                 self.consider(gang_key);
@@ -414,6 +418,8 @@ impl<M: Memory, T> Scheduler<M, T> {
         let is_wanted = !lane.running.is_empty();
         if !lane.stalled.is_empty() {
             self.wake(key);
+            // Now, or a lone transfer could take the slot from a gang whose slice is overdue.
+            self.give_slice();
         }
         self.finishes = self.finishes.wrapping_add(1);
         if self.finishes % placement::TRANSFERS_PER_LOOK == 0 {

@@ -184,6 +184,10 @@ impl<F: Fabric, C: Client> Node<F, C> {
             server: self.server.as_mut(),
             application,
         });
+        if !self.gangs.is_empty() {
+            // Before a lone transfer that has failed can dial its peer again, and so hide the loss.
+            self.review_gangs();
+        }
         self.deliver(application);
         self.run_calls();
         self.report_progress(now);
@@ -265,6 +269,9 @@ impl<F: Fabric, C: Client> Node<F, C> {
         span: Span<F::Buffer>,
         token: u64,
     ) -> Option<Done<F::Buffer, u64>> {
+        if !self.gangs.is_empty() {
+            self.gangs.advance(self.now());
+        }
         let refused = gangs::start_lone(
             (&mut self.gangs, &mut self.transport),
             peer,

@@ -11,8 +11,8 @@ use super::{
 };
 use crate::{arena::Key, fabric::Memory, pool::PAGE, wire::MAX_PAYLOAD, Nid};
 
-/// How many lone transfers of a size may wait at a peer's connections. Nothing can preempt them
-/// there, so together they are no more than one transfer of the largest size.
+/// The longest queue at a peer's connections that a lone transfer of `size` may make. Nothing can
+/// preempt them there, so those of one size come to no more than the largest transfer.
 #[inline]
 pub fn lone_backlog(size: u32) -> u32 {
     MAX_PAYLOAD / size.max(PAGE)

@@ -254,10 +254,11 @@ impl<M: Memory, T> Scheduler<M, T> {
 
     /// Changes the slots of a lane. The shares there may depend on that, so they are given anew.
     pub(super) fn resize(&mut self, key: Key, slots: u32) -> Option<()> {
-        self.lanes
-            .get_mut(key)
-            .filter(|it| it.slots != slots)?
-            .slots = slots;
+        let lane = self.lanes.get_mut(key).filter(|it| it.slots != slots)?;
+        if slots > lane.slots && lane.in_flight > lane.slots {
+            lane.sent_at = self.slices.now;
+        }
+        lane.slots = slots;
         self.lanes.attend(key, Attention::Placing);
         self.wake(key);
         loop {
@@ -274,7 +275,7 @@ impl<M: Memory, T> Scheduler<M, T> {
         while skipped < LOOKS {
             let lane = self.lanes.get(key)?;
             let (gang, rank) = lane.waiting.next(&self.gangs, last_kept)?;
-            if lane.slots > 0 && self.room(lane, rank) == 0 {
+            if (1..=lane.reserved).contains(&lane.slots) && self.room(lane, rank) == 0 {
                 return None;
             }
             let state = self.judge(gang, Some(key))?;

@@ -22,8 +22,8 @@ struct Turn {
     gang: Key,
     /// When it last sent or became runnable, if it is in the rota.
     since: Option<Instant>,
-    /// Its slice came while it was stalled.
-    is_overdue: bool,
+    /// The same, if its slice came while it was stalled.
+    overdue_since: Option<Instant>,
 }
 
 pub(super) struct Slices<M: Memory> {
@@ -60,7 +60,7 @@ impl<M: Memory> Slices<M> {
         let _ = self.turns.insert(Turn {
             gang,
             since: None,
-            is_overdue: false,
+            overdue_since: None,
         });
     }
 
@@ -79,12 +79,20 @@ impl<M: Memory> Slices<M> {
     /// Puts a gang in the rota, unless it is there.
     pub(super) fn join(&mut self, key: Key) -> Option<()> {
         let turn = self.turns.get_mut(key).filter(|it| it.since.is_none())?;
-        if core::mem::take(&mut turn.is_overdue) {
-            turn.since = Some(Instant::ZERO);
-            self.turns.push_front(&mut self.rota, key);
-        } else {
+        let Some(since) = turn.overdue_since.take() else {
             turn.since = Some(self.now);
             self.turns.enqueue(&mut self.rota, key);
+            return Some(());
+        };
+        turn.since = Some(since);
+        let first = self.turns.first(&self.rota);
+        self.turns.push_front(&mut self.rota, key);
+        // A slow peer wakes its gangs together, and has a slot for just one: the longest waiter.
+        let first =
+            first.filter(|&it| self.turns.get(it).is_some_and(|it| it.since <= Some(since)));
+        if let Some(first) = first {
+            self.turns.unlink(&mut self.rota, first);
+            self.turns.push_front(&mut self.rota, first);
         }
         Some(())
     }
@@ -123,6 +131,11 @@ impl<M: Memory, T> Scheduler<M, T> {
         {
             self.end_favour(gang);
         }
+        self.give_slice();
+    }
+
+    /// Starts a slice, if one is due.
+    pub(super) fn give_slice(&mut self) {
         while self.favour_next().is_some() {}
     }
 
@@ -155,7 +168,7 @@ impl<M: Memory, T> Scheduler<M, T> {
         let gang = (now >= turn.since? + PATIENCE).then_some(turn.gang)?;
         let state = self.gangs.get(gang)?.state;
         if let State::Stalled(_) = state {
-            turn.is_overdue = true;
+            turn.overdue_since = turn.since;
             return slices.leave(key);
         }
         slices.favoured = Some((gang, Some(key)));

@@ -131,13 +131,18 @@ impl<F: Fabric, C: Client> Node<F, C> {
         gangs.filter_map(|(place, gang)| Some((place, self.gangs.status(gang)?)))
     }
 
+    /// Tells the scheduler of the connections that have come or gone.
+    pub(super) fn review_gangs(&mut self) {
+        if self.transport.take_changed() {
+            self.gangs.review(|peer| self.transport.slots(peer));
+        }
+    }
+
     /// Starts what may start, and reports the gangs that have ended. Returns when they or the jobs
     /// next need a turn.
     #[inline(never)]
     pub(super) fn run_gangs(&mut self, application: &mut impl Application<F>) -> Option<Instant> {
-        if self.transport.take_changed() {
-            self.gangs.review(|peer| self.transport.slots(peer));
-        }
+        self.review_gangs();
         loop {
             while let Some(ticket) = self.gangs.next_ticket() {
                 self.redeem(ticket, application);

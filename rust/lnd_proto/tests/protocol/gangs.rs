@@ -247,6 +247,36 @@ fn a_lone_transfer_that_is_refused_keeps_no_slot() {
 }
 
 #[test]
+fn a_lone_transfer_that_dials_again_hides_no_lost_peer() {
+    let mut cluster = Cluster::of(2);
+    cluster.host(1).is_listening = false;
+    cluster.members[0].ledger.retries = 10;
+    let doomed = submit(&mut cluster, stripes(&[1], 1000));
+    cluster.start(0, 1, PUT, 1);
+    assert_eq!(cluster.finish(&doomed), Err("no_listener".into()));
+    assert_eq!(cluster.members[0].ledger.retries, 9);
+}
+
+#[test]
+fn lone_transfers_do_not_make_a_healthy_peer_look_stalled() {
+    for is_connected in [true, false] {
+        let mut cluster = Cluster::of(2);
+        if is_connected {
+            assert_eq!(cluster.transfer(0, 1, PUT, 1), Ok(1));
+        }
+        let gang = open(&mut cluster, 1, &[1], 1000, PUT).unwrap();
+        cluster.network.borrow_mut().now += SECOND;
+        for _ in 0..40 {
+            cluster.start(0, 1, PUT, 1);
+        }
+        cluster.run_until(|it| it.peer(0, 1).connections > 0);
+        cluster.node(0).drive(gang, 0, u64::MAX);
+        let (_, status) = cluster.node(0).gangs(0).next().unwrap();
+        assert_eq!(status.state.as_str(), "running");
+    }
+}
+
+#[test]
 fn a_gang_ends_when_it_is_cancelled_or_its_client_has_gone() {
     let mut cluster = Cluster::of(3);
     let gang = open(&mut cluster, 1, &[1, 2], u64::MAX, PUT).unwrap();

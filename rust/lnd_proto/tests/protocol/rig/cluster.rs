@@ -94,6 +94,8 @@ pub struct Ledger {
     pub kept_receipts: Option<Vec<Receipt>>,
     /// For the GETs that a raw peer answers.
     pub accepts_any_data: bool,
+    /// How many more times it starts a PUT as soon as one of its own has failed.
+    pub retries: u64,
     /// Its own operations, by their seed.
     pub pending: BTreeMap<u64, Verb>,
     pub outcomes: BTreeMap<u64, Result<u32, Error>>,
@@ -213,6 +215,16 @@ impl Application<Port> for Ledger {
 
     fn finished<C: Client>(&mut self, done: Done<Vec<u8>, u64>, node: &mut Node<Port, C>) {
         if done.tag & SERVED == 0 {
+            if done.outcome.is_err() && self.retries > 0 {
+                self.retries -= 1;
+                let at = Match {
+                    portal: STORE,
+                    bits: (1 << 32) + self.retries,
+                    offset: 0,
+                };
+                let (operation, span) = self.prepare(PUT, at, 0, 1);
+                assert!(node.start(done.peer, operation, span, at.bits).is_none());
+            }
             return self.record(done);
         }
         let (seed, is_checked) = self.serving.remove(&done.tag).expect("a second end");
