@@ -167,3 +167,15 @@ fn lone_transfers_to_a_slow_peer_starve_no_gang() {
         assert!(silence <= most, "{silence:?} at {depth} and {pace:?}");
     }
 }
+
+#[test]
+fn a_member_that_stays_shut_out_does_not_lengthen_a_slice() {
+    let mut model = Model::new(&[1, 1]);
+    let long = model.open(plan(0, None), Kind::Planned, &[0, 1], 1000);
+    let long = long.unwrap();
+    assert_eq!(model.lone(0, 1), Admission::Counted);
+    (0..2).for_each(|member| model.drive(long, member, u64::MAX));
+    model.start(plan(9, None), &[1], 1000);
+    (0..200).for_each(|_| model.serve(&[1]));
+    assert_eq!(model.status(long).sent, SLICE.as_millis() as u64);
+}
