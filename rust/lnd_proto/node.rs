@@ -269,9 +269,7 @@ impl<F: Fabric, C: Client> Node<F, C> {
         span: Span<F::Buffer>,
         token: u64,
     ) -> Option<Done<F::Buffer, u64>> {
-        if !self.gangs.is_empty() {
-            self.gangs.advance(self.now());
-        }
+        self.tell_gangs_the_time();
         let refused = gangs::start_lone(
             (&mut self.gangs, &mut self.transport),
             peer,

@@ -255,6 +255,7 @@ impl<M: Memory, T> Scheduler<M, T> {
     /// Changes the slots of a lane. The shares there may depend on that, so they are given anew.
     pub(super) fn resize(&mut self, key: Key, slots: u32) -> Option<()> {
         let lane = self.lanes.get_mut(key).filter(|it| it.slots != slots)?;
+        // Lone transfers that were waiting at the connections get the new slots.
         if slots > lane.slots && lane.in_flight > lane.slots {
             lane.sent_at = self.slices.now;
         }
@@ -275,7 +276,8 @@ impl<M: Memory, T> Scheduler<M, T> {
         while skipped < LOOKS {
             let lane = self.lanes.get(key)?;
             let (gang, rank) = lane.waiting.next(&self.gangs, last_kept)?;
-            if (1..=lane.reserved).contains(&lane.slots) && self.room(lane, rank) == 0 {
+            let is_all_reserved = lane.slots > 0 && lane.reserved >= lane.slots;
+            if is_all_reserved && self.room(lane, rank) == 0 {
                 return None;
             }
             let state = self.judge(gang, Some(key))?;

@@ -61,7 +61,6 @@ fn defer<F: Fabric>(
         transfer_size: transfer.1.size(),
         ..Plan::default()
     };
-    gangs.advance(transport.fabric().now());
     let owner = Owner::Lone(peer, own, Some(transfer));
     match gangs.open(
         (plan, Kind::Lone),
@@ -116,8 +115,15 @@ impl<F: Fabric, C: Client> Node<F, C> {
 
     /// Says that so many more of a member's transfers are ready, or with `u64::MAX` that all are.
     pub fn drive(&mut self, gang: GangId, member: usize, transfers: u64) {
-        self.gangs.advance(self.now());
+        self.tell_gangs_the_time();
         self.gangs.drive(gang, member, transfers);
+    }
+
+    /// For whatever may start a transfer between turns.
+    pub(super) fn tell_gangs_the_time(&mut self) {
+        if !self.gangs.is_empty() {
+            self.gangs.advance(self.now());
+        }
     }
 
     /// Has a gang start nothing more, and end once what is under way has.

@@ -69,6 +69,7 @@ impl<F: Fabric, C: Client> Node<F, C> {
         let began = self.now();
         let work = Work::Greeting { began, load };
         if let Ok(job) = self.jobs.insert(Job { client, nid, work }) {
+            self.tell_gangs_the_time();
             let (get, number) = (Operation::Get { from: ping::MATCH }, GREETING);
             let way = (&mut self.gangs, &mut self.transport);
             if let Some(done) = start_lone(way, nid, (get, sink), Own::of(Some(job), number)) {

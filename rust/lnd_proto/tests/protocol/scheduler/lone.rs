@@ -121,8 +121,7 @@ fn longest_silence(peers: usize, depth: usize, pace: Duration) -> Duration {
         while let Some(alarm) = model.scheduler.alarm().filter(|&it| it < end) {
             model.now = alarm;
             model.turn();
-            let tickets = model.tickets.iter().filter(|it| it.2 == 0).count();
-            connection.resize(model.counted.len() + tickets, true);
+            connection.resize(model.in_flight(0) as usize, true);
         }
         model.now = end;
         model.scheduler.advance(end);
