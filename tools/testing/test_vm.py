@@ -13,8 +13,9 @@ from vm.errors import KernelStartError
 WARN = "echo 'WARNING: staged by a test' >/dev/kmsg"
 
 
-def vm(*arguments, feed=b"", cwd=CHECKOUT):
-    command = [CHECKOUT / "scripts/vm", *arguments]
+def vm(*arguments, feed=b"", cwd=CHECKOUT, warnings="ignore:booting again"):
+    """Any boot may need its second try, whose warning is not part of what a test compares."""
+    command = ["env", f"PYTHONWARNINGS={warnings}", CHECKOUT / "scripts/vm", *arguments]
     return subprocess.run(command, input=feed, cwd=cwd, capture_output=True)
 
 
@@ -73,9 +74,16 @@ def test_two_guests_talk_and_one_crashes(tmp_path):
     with ThreadPoolExecutor() as pool:
         background = pool.submit(linked, 1, listen, *options)
         talker, listener = linked(2, talk), background.result()
+    assert talker.returncode == 125, talker
+    assert b"Kernel panic - not syncing: sysrq" in talker.stderr
     assert (listener.returncode, listener.stdout, listener.stderr) == (0, b"3\nhello\n", b"")
-    assert talker.returncode == 125
-    assert b"Kernel panic" in talker.stderr
+
+
+def test_crash_at_boot_is_reported_after_a_second_try():
+    done = vm("--append", "rdinit=/nowhere", "true", warnings="")
+    assert done.returncode == 125
+    assert done.stderr.count(b"booting again") == 1
+    assert b"scripts/vm: the kernel did not start" in done.stderr
 
 
 def test_kernel_that_does_not_start_gets_one_more_try():

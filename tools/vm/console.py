@@ -7,6 +7,8 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
+from .channel import send
+
 FAULT = re.compile(
     r"WARNING:|\bBUG\b|Oops|Kernel panic|UBSAN:|CFI failure|rust_kernel: panicked"
     r"|INFO: (task .* blocked|trying to register non-static key|rcu\w* .*stall)"
@@ -55,8 +57,7 @@ class Console:
     def request_backtraces(self) -> None:
         """SysRq for the blocked tasks and the busy CPUs. To QEMU, Ctrl-A b is a serial break."""
         for key in b"w", b"l":
-            with suppress(ConnectionError):
-                self._socket.sendall(b"\x01b" + key)
+            send(self._socket, b"\x01b" + key)
             time.sleep(1.5)
 
 

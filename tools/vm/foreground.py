@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from .channel import send
 from .guest import Guest
 
 PORTS = ("stdin", "stdout", "stderr")
@@ -48,8 +49,8 @@ class _Output:
 def _copy_input(port: socket.socket) -> None:
     # The guest may be gone before the input ends.
     with suppress(OSError):
-        while data := os.read(0, 1 << 16):
-            port.sendall(data)
+        while (data := os.read(0, 1 << 16)) and send(port, data):
+            pass
     with suppress(OSError):
         port.shutdown(socket.SHUT_WR)
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from .channel import send
 from .console import Console, first_fault
 from .errors import CommandError, GuestTimeoutError, KernelError, KernelStartError
 from .image import CHECKOUT, Image
@@ -70,7 +71,7 @@ class Guest:
         self._held = ExitStack()
 
     def __enter__(self) -> Self:
-        # Under emulation Debian's kernel, on rare occasions, hangs by itself as it starts.
+        # Under emulation Debian's kernel, on rare occasions, hangs or crashes as it starts.
         try:
             self._start_kernel()
         except KernelStartError as error:
@@ -197,10 +198,9 @@ class Guest:
         return GuestTimeoutError(f"timed out {doing}\n{self._last_words()}")
 
     def _send(self, *words: str | int) -> None:
-        if not self.alive:
-            raise KernelError(f"the guest has died\n{self._last_words()}")
         request = shlex.join(map(str, words)).encode(errors="surrogateescape")
-        self.ports["agent"].sendall(b"%d\n%s" % (len(request), request))
+        if not (self.alive and send(self.ports["agent"], b"%d\n%s" % (len(request), request))):
+            raise KernelError(f"the guest has died\n{self._last_words()}")
 
     def _receive(self, doing: str, timeout: float | None) -> Result:
         self.ports["agent"].settimeout(timeout)
